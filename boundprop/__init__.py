@@ -1,0 +1,31 @@
+"""Prove that an image model withstands light, blur, style and camera motion.
+
+Names load on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "errors": "BoundpropError FormatError ModelError SpecError UnsupportedError",
+    "results": "Counterexample Ranges Result Results Status",
+    "network": "Network",
+    "specs.spec": "Spec",
+    "specs.perturbation": "Perturbation",
+    "specs.properties": "Linear Property Target TopK Within",
+    "specs.pixel": "Box Linf",
+}
+_HOME = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module 'boundprop' has no attribute {name!r}")
+    return getattr(import_module(f"boundprop.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

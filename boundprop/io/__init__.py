@@ -1,0 +1,1 @@
+"""Readers and writers: models, specifications, images and results."""

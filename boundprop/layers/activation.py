@@ -1,0 +1,90 @@
+"""The interface of an elementwise nonlinearity f.
+
+Everything derives from one primitive: the range of f(z) - slope z over an interval. It is sound
+for any slope, so slopes may be chosen by a heuristic or by an optimiser, in rounded arithmetic.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from boundprop.rounding import floor, gamma
+
+
+class Line(NamedTuple):
+    slope: Tensor
+    offset: Tensor
+
+
+class Band(NamedTuple):
+    """f(z) lies within `half` of slope z + offset.
+
+    `half` is positive, and has room for four roundings of `offset`.
+    """
+
+    slope: Tensor
+    offset: Tensor
+    half: Tensor
+
+
+class Activation(ABC):
+    """A continuous elementwise function. Bounds hold over the reals, and NaN stays NaN.
+
+    Attributes:
+        breakpoints: Where a search may split the input: the kinks of a piecewise-linear function.
+        piecewise_linear: Whether f is linear between its breakpoints.
+    """
+
+    breakpoints: tuple[float, ...] = ()
+    piecewise_linear: bool = False
+
+    @abstractmethod
+    def __call__(self, z: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def offsets(self, lower: Tensor, upper: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+        """Bounds on f(z) - slope z over [lower, upper], their rounding included."""
+
+    @abstractmethod
+    def slopes(self, lower: Tensor, upper: Tensor, alpha: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Slopes for a lower and an upper line.
+
+        As `alpha` runs over [0, 1] they sweep the useful lines. None asks for the least area.
+        """
+
+    @abstractmethod
+    def execution_error(self, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
+        """How far a library that evaluates f in `dtype` can be off, its input's rounding included."""
+
+    def chord(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """The slope through both ends, or 0 where they meet."""
+        return (self(upper) - self(lower)) / (upper - lower).clamp_min(floor(lower.dtype))
+
+    def unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """Where f is not linear on [lower, upper], so that tighter bounds would pay."""
+        if not self.piecewise_linear:
+            return lower < upper
+        crossed = [(lower < point) & (upper > point) for point in self.breakpoints]
+        return crossed[0] if len(crossed) == 1 else torch.stack(crossed).any(0)
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """Bounds on f over [lower, upper]."""
+        return self.offsets(lower, upper, torch.zeros_like(lower))
+
+    def band(self, lower: Tensor, upper: Tensor) -> Band:
+        """Two parallel lines around f."""
+        slope = self.chord(lower, upper)
+        least, most = self.offsets(lower, upper, slope)
+        offset, half = (least + most) / 2, (most - least) / 2
+        room = gamma(8, half.dtype) * (offset.abs() + half) + floor(half.dtype)
+        return Band(slope, offset, half + room)
+
+    def relax(self, lower: Tensor, upper: Tensor, alpha: Tensor | None = None) -> tuple[Line, Line]:
+        """A line below f and a line above it, on [lower, upper]."""
+        below, above = self.slopes(lower, upper, alpha)
+        return (
+            Line(below, self.offsets(lower, upper, below)[0]),
+            Line(above, self.offsets(lower, upper, above)[1]),
+        )

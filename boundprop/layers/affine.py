@@ -1,0 +1,271 @@
+"""Affine layers: y = W x + b, for one or more inputs x.
+
+Tensors have one leading batch axis. Feature maps are stored channels-last, as H x W x C.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boundprop.rounding import floor, gamma
+
+Shape = tuple[int, ...]
+
+
+class Constant:
+    """A layer's tensor, cast once for each dtype and device that asks for it."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+        self._cache: dict[tuple[str, torch.dtype, torch.device], Tensor] = {}
+
+    def like(self, x: Tensor) -> Tensor:
+        return self._derive("value", x, lambda: self.value.to(x))
+
+    def magnitude(self, x: Tensor) -> Tensor:
+        """|value|, raised where it is so small that its cast may have underflowed."""
+
+        def make() -> Tensor:
+            info = torch.finfo(x.dtype)
+            size = self.value.abs()
+            least = size.detach().sign().to(x) * (2 * info.tiny / info.eps)
+            return torch.maximum(size.to(x), least)
+
+        return self._derive("magnitude", x, make)
+
+    def _derive(self, name: str, x: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        if self.value.requires_grad and torch.is_grad_enabled():
+            return make()
+        key = (name, x.dtype, x.device)
+        if key not in self._cache:
+            self._cache[key] = make().detach()
+        return self._cache[key]
+
+
+class Affine(ABC):
+    """An affine map, with what is needed to bound its rounding.
+
+    Attributes:
+        terms: The roundings in one entry of `linear`: the length of its sum. 0 means exact.
+        fan_out: The same for `transpose`.
+        bias: b, broadcastable to the output, or None.
+        bias_size: The sum of the magnitudes of whatever was added up to make b.
+        folded: How many float64 roundings went into making W and b from the model's own numbers.
+            W is within gamma(folded) |W| of the true one, and b within gamma(folded) bias_size.
+    """
+
+    terms: int = 0
+    fan_out: int = 0
+
+    def __init__(
+        self, bias: Tensor | None = None, bias_size: Tensor | None = None, folded: int = 0
+    ) -> None:
+        self.bias = None if bias is None else Constant(bias)
+        self.bias_size = self.bias if bias_size is None else Constant(bias_size)
+        self.folded = folded
+
+    @abstractmethod
+    def linear(self, *inputs: Tensor) -> Tensor:
+        """W x."""
+
+    @abstractmethod
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """rows W: for each input, the rows that give the same inner product."""
+
+    def magnitude(self, *radii: Tensor) -> Tensor:
+        """At least |W| r. The default suits a layer with no negative weight."""
+        return self.linear(*radii)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        y = self.linear(*inputs)
+        return y if self.bias is None else y + self.bias.like(y)
+
+    def roundoff(self, terms: int, dtype: torch.dtype) -> float:
+        """The relative error of a sum of `terms` products with this layer's weights."""
+        return gamma(terms + 6, dtype) + 2 * gamma(self.folded, torch.float64)
+
+    def bias_error(self, relative: float, like: Tensor) -> Tensor | float:
+        """The part of the output's rounding error that does not depend on the input."""
+        if self.bias_size is None:
+            return floor(like.dtype)
+        return self.bias_size.magnitude(like) * relative + floor(like.dtype)
+
+
+class Weighted(Affine):
+    """An affine layer of one input whose product is one kernel, run with W or with |W|."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        bias_size: Tensor | None = None,
+        folded: int = 0,
+    ) -> None:
+        super().__init__(bias, bias_size, folded)
+        self.weight = Constant(weight)
+
+    @abstractmethod
+    def product(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
+    def linear(self, *inputs: Tensor) -> Tensor:
+        return self.product(inputs[0], self.weight.like(inputs[0]))
+
+    def magnitude(self, *radii: Tensor) -> Tensor:
+        return self.product(radii[0], self.weight.magnitude(radii[0]))
+
+
+class Dense(Weighted):
+    """A matrix (outputs x inputs) applied to the last axis."""
+
+    @property
+    def terms(self) -> int:  # type: ignore[override]
+        return self.weight.value.shape[1]
+
+    @property
+    def fan_out(self) -> int:  # type: ignore[override]
+        return self.weight.value.shape[0]
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return (rows @ self.weight.like(rows),)
+
+
+class Scale(Weighted):
+    """An elementwise factor and shift, each broadcastable to the input's shape."""
+
+    terms = fan_out = 1
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x * weight
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return (self.linear(rows),)
+
+
+class Conv(Weighted):
+    """A zero-padded 2-D convolution of an H x W x C map, with torch's weight layout.
+
+    `size` is the input's (H, W), and `padding` is (top, left, bottom, right).
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        bias_size: Tensor | None = None,
+        folded: int = 0,
+        *,
+        size: tuple[int, int],
+        stride: tuple[int, int] = (1, 1),
+        padding: tuple[int, int, int, int] = (0, 0, 0, 0),
+        dilation: tuple[int, int] = (1, 1),
+        groups: int = 1,
+    ) -> None:
+        weight = weight.contiguous(memory_format=torch.channels_last)
+        super().__init__(weight, bias, bias_size, folded)
+        self.size, self.stride, self.padding = size, stride, padding
+        self.dilation, self.groups = dilation, groups
+        self.terms = math.prod(weight.shape[1:])
+        self.fan_out = weight.shape[0] // groups * math.prod(weight.shape[2:])
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        top, left, bottom, right = self.padding
+        if (top, left) != (bottom, right):
+            x, top, left = F.pad(x, (0, 0, left, right, top, bottom)), 0, 0
+        maps = x.permute(0, 3, 1, 2)
+        maps = F.conv2d(maps, weight, None, self.stride, (top, left), self.dilation, self.groups)
+        return maps.permute(0, 2, 3, 1).contiguous()
+
+    def spread(self, windows: Tensor) -> Tensor:
+        """Rows over a window of the output, as rows over its whole receptive field."""
+        maps, weight = windows.permute(0, 3, 1, 2), self.weight.like(windows)
+        maps = F.conv_transpose2d(maps, weight, None, self.stride, 0, 0, self.groups, self.dilation)
+        return maps.permute(0, 2, 3, 1)
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        field = self.spread(rows)
+        top, left = self.padding[:2]
+        bottom, right = self.size[0] + top - field.shape[1], self.size[1] + left - field.shape[2]
+        if bottom > 0 or right > 0:
+            field = F.pad(field, (0, 0, 0, max(right, 0), 0, max(bottom, 0)))
+        return (field[:, top : top + self.size[0], left : left + self.size[1]].contiguous(),)
+
+
+class Add(Affine):
+    """The sum of inputs of one shape, each with a sign of +1 or -1."""
+
+    def __init__(self, signs: tuple[int, ...] = (1, 1)) -> None:
+        super().__init__()
+        self.signs = signs
+        self.terms = len(signs)
+
+    def linear(self, *inputs: Tensor) -> Tensor:
+        total = inputs[0] if self.signs[0] > 0 else -inputs[0]
+        for sign, x in zip(self.signs[1:], inputs[1:], strict=True):
+            total = torch.add(total, x, alpha=sign)
+        return total
+
+    def magnitude(self, *radii: Tensor) -> Tensor:
+        return sum(radii[1:], radii[0])
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return tuple(rows if sign > 0 else -rows for sign in self.signs)
+
+
+class Reshape(Affine):
+    """The same entries in the same order, under another shape."""
+
+    def __init__(self, source: Shape, shape: Shape) -> None:
+        super().__init__()
+        self.source, self.shape = source, shape
+
+    def linear(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].reshape(len(inputs[0]), *self.shape)
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return (rows.reshape(len(rows), *self.source),)
+
+
+class Gather(Affine):
+    """Any other rearrangement: `index` holds, for each output, a position in the flat input."""
+
+    def __init__(self, source: Shape, index: Tensor) -> None:
+        super().__init__()
+        self.source, self.index = source, index.contiguous()
+        self.fan_out = int(index.flatten().bincount().max()) - 1
+
+    def linear(self, *inputs: Tensor) -> Tensor:
+        flat = inputs[0].reshape(len(inputs[0]), math.prod(self.source))
+        return flat.gather(1, self._positions(flat)).view(len(flat), *self.index.shape)
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        flat = rows.reshape(len(rows), self.index.numel())
+        total = flat.new_zeros(len(rows), math.prod(self.source))
+        return (total.scatter_add_(1, self._positions(flat), flat).view(len(rows), *self.source),)
+
+    def _positions(self, batch: Tensor) -> Tensor:
+        return self.index.to(batch.device).view(1, -1).expand(len(batch), -1)
+
+
+class Concat(Affine):
+    """The inputs, flattened and laid end to end."""
+
+    def __init__(self, sources: tuple[Shape, ...]) -> None:
+        super().__init__()
+        self.sources = sources
+        self._sizes = [math.prod(shape) for shape in sources]
+
+    def linear(self, *inputs: Tensor) -> Tensor:
+        return torch.cat(
+            [x.reshape(len(x), n) for x, n in zip(inputs, self._sizes, strict=True)], 1
+        )
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        parts = zip(rows.split(self._sizes, 1), self.sources, strict=True)
+        return tuple(part.reshape(len(rows), *shape) for part, shape in parts)

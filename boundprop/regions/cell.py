@@ -1,0 +1,97 @@
+"""Subproblems: a product of regions, met with a box."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from boundprop.regions.region import Hyperbox, Region
+from boundprop.rounding import floor, gamma, round_up, sum_up
+
+
+class Product:
+    """Independent regions, with their parameters laid end to end."""
+
+    def __init__(self, parts: Sequence[Region]) -> None:
+        self.parts = tuple(parts)
+        self.sizes = [part.size for part in parts]
+
+    def __getitem__(self, index: Tensor | slice) -> "Product":
+        return Product([part[index] for part in self.parts])
+
+    @cached_property
+    def lower(self) -> Tensor:
+        return torch.cat([part.lower for part in self.parts], 1)
+
+    @cached_property
+    def upper(self) -> Tensor:
+        return torch.cat([part.upper for part in self.parts], 1)
+
+    def project(self, points: Tensor) -> Tensor:
+        return self._each(points, lambda part, t: part.project(t))
+
+    def ascent(self, gradient: Tensor) -> Tensor:
+        return self._each(gradient, lambda part, g: part.ascent(g))
+
+    def representable(self, members: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._each(members, lambda part, t: part.representable(t, dtype))
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return torch.cat([part.sample(generator) for part in self.parts], 1)
+
+    def misses(self, lower: Tensor, upper: Tensor) -> Tensor:
+        boxes = zip(self.parts, lower.split(self.sizes, 1), upper.split(self.sizes, 1), strict=True)
+        return torch.stack([part.misses(low, high) for part, low, high in boxes]).any(0)
+
+    def _each(self, points: Tensor, act: Callable[[Region, Tensor], Tensor]) -> Tensor:
+        pairs = zip(self.parts, points.split(self.sizes, 1), strict=True)
+        return torch.cat([act(part, t) for part, t in pairs], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """B subproblems of one region: its members within `radius` of `centre`, both B x P.
+
+    Half a ball is no ball, so the region stays whole and `minimize` takes, group by group, the
+    better of its bound and the box's.
+    """
+
+    region: Region
+    centre: Tensor
+    radius: Tensor
+
+    @classmethod
+    def covering(
+        cls, region: Region, lower: Tensor, upper: Tensor, centre: torch.dtype, dtype: torch.dtype
+    ) -> "Cell":
+        """The cell around a float64 box, with its centre and its radius in the given formats."""
+        middle = (lower / 2 + upper / 2).to(centre)
+        reach = torch.maximum(sum_up(upper, -middle.double()), sum_up(middle.double(), -lower))
+        return cls(region, middle, round_up(reach, dtype))
+
+    @property
+    def is_box(self) -> bool:
+        return isinstance(self.region, Hyperbox)
+
+    def __getitem__(self, index: Tensor | slice) -> "Cell":
+        region = self.region if self.is_box else self.region[index]  # a box never reads it
+        return Cell(region, self.centre[index], self.radius[index])
+
+    def minimize(self, rows: Tensor) -> Tensor:
+        """A sound lower bound on rows (t - centre): B x K x P gives B x K."""
+        size, region, dtype = rows.abs(), self.region, rows.dtype
+        if self.is_box:
+            reach = (size @ self.radius[..., None])[..., 0]
+            return reach * -(1 + gamma(region.size + 2, dtype)) - floor(dtype)
+
+        def grouped(terms: Tensor) -> Tensor:
+            return terms.unflatten(-1, (-1, region.width)).sum(-1)
+
+        centre = self.centre.to(dtype)
+        by_box = -grouped(size * self.radius[:, None])
+        by_region = region.minima(rows) - grouped(rows * centre[:, None])
+        extent = torch.maximum(-region.lower, region.upper).to(dtype) + centre.abs() + self.radius
+        room = gamma(region.size + region.width + 24, dtype) * (size @ extent[..., None])[..., 0]
+        return torch.maximum(by_box, by_region).sum(-1) - room - floor(dtype)

@@ -1,0 +1,1 @@
+"""Specifications: perturbations of the input, and properties of the output."""

@@ -1,0 +1,77 @@
+"""Checks on what users pass, each raising an error that names the value."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from boundprop.errors import SpecError
+
+
+def finite(name: str, value: Any) -> Tensor:
+    """`value` as a float64 tensor with no NaN or infinity."""
+    try:
+        tensor = value.double() if isinstance(value, Tensor) else _copied(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SpecError(f"{name} must be a number or an array of numbers, not {value!r}") from error
+    if tensor.numel() and not math.isfinite(tensor.detach().abs().max()):
+        where = (~tensor.isfinite()).nonzero()[0].tolist()
+        place = f" at {where}" if where else ""
+        raise SpecError(f"{name} must be finite, but holds {tensor[tuple(where)].item()}{place}")
+    return tensor
+
+
+def _copied(value: Any) -> Tensor:
+    if isinstance(value, str | bytes) or value is None:
+        raise TypeError
+    return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
+
+
+def non_negative(name: str, value: Any) -> Tensor:
+    tensor = finite(name, value)
+    if (tensor < 0).any():
+        raise SpecError(f"{name} must not be negative, but holds {tensor.min().item():g}")
+    return tensor
+
+
+def span(name: str, value: Any) -> tuple[float, float]:
+    """A pair (lo, hi) of finite numbers with lo <= hi."""
+    pair = finite(name, value)
+    if pair.shape != (2,):
+        raise SpecError(f"{name} must be a pair (lo, hi), not {value!r}")
+    lo, hi = pair.tolist()
+    if lo > hi:
+        raise SpecError(f"{name} is an empty range: lo = {lo!r} exceeds hi = {hi!r}")
+    return lo, hi
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise SpecError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def whole(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise SpecError(f"{name} must be a whole number, at least {least}, not {value!r}")
+
+
+def classes(name: str, value: Any) -> Tensor:
+    """One class or a list of them, as a 1-D integer tensor."""
+    tensor = finite(name, value).detach()
+    if tensor.squeeze().ndim > 1:
+        raise SpecError(f"{name} must be a list of classes, not of shape {tuple(tensor.shape)}")
+    fractional = tensor[tensor != tensor.round()]
+    if len(fractional):
+        raise SpecError(f"{name} must be whole numbers, not {fractional[0].item():g}")
+    return tensor.flatten().long()
+
+
+def broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    try:
+        return tensor.expand(shape)
+    except RuntimeError as error:
+        found = tuple(tensor.shape)
+        raise SpecError(f"{name} has shape {found}, which does not fit {tuple(shape)}") from error
