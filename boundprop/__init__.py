@@ -12,6 +12,7 @@ _EXPORTS = {
     "errors": "BoundpropError FormatError ModelError SpecError UnsupportedError",
     "results": "Counterexample Ranges Result Results Status",
     "network": "Network",
+    "layers": "PiecewiseLinear Smooth",
     "specs.spec": "Spec",
     "specs.perturbation": "Perturbation",
     "specs.properties": "Linear Property Target TopK Within",

@@ -13,11 +13,15 @@ from boundprop.layers.affine import (
     Shape,
     Weighted,
 )
-from boundprop.layers.piecewise import Clamp, PiecewiseLinear, ReLU
+from boundprop.layers.curves import ELU, GELU, Hardswish, Sigmoid, SiLU, Softplus, Tanh
+from boundprop.layers.piecewise import Clamp, LeakyReLU, PiecewiseLinear, ReLU
+from boundprop.layers.smooth import Smooth
 
 Layer = Affine | Activation
 
 __all__ = [
+    "ELU",
+    "GELU",
     "Activation",
     "Add",
     "Affine",
@@ -27,12 +31,19 @@ __all__ = [
     "Conv",
     "Dense",
     "Gather",
+    "Hardswish",
     "Layer",
+    "LeakyReLU",
     "Line",
     "PiecewiseLinear",
     "ReLU",
     "Reshape",
     "Scale",
     "Shape",
+    "SiLU",
+    "Sigmoid",
+    "Smooth",
+    "Softplus",
+    "Tanh",
     "Weighted",
 ]

@@ -4,7 +4,9 @@ Everything derives from one primitive: the range of f(z) - slope z over an inter
 for any slope, so slopes may be chosen by a heuristic or by an optimiser, in rounded arithmetic.
 """
 
+import math
 from abc import ABC, abstractmethod
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -30,7 +32,7 @@ class Band(NamedTuple):
 
 
 class Activation(ABC):
-    """A continuous elementwise function. Bounds hold over the reals, and NaN stays NaN.
+    """An elementwise function. Bounds hold over the reals, and NaN stays NaN.
 
     Attributes:
         breakpoints: Where a search may split the input: the kinks of a piecewise-linear function.
@@ -60,14 +62,15 @@ class Activation(ABC):
 
     def chord(self, lower: Tensor, upper: Tensor) -> Tensor:
         """The slope through both ends, or 0 where they meet."""
-        return (self(upper) - self(lower)) / (upper - lower).clamp_min(floor(lower.dtype))
+        width = upper - lower
+        return (self(upper) - self(lower)) / width.masked_fill(width < floor(width.dtype), math.inf)
 
     def unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
         """Where f is not linear on [lower, upper], so that tighter bounds would pay."""
         if not self.piecewise_linear:
             return lower < upper
         crossed = [(lower < point) & (upper > point) for point in self.breakpoints]
-        return crossed[0] if len(crossed) == 1 else torch.stack(crossed).any(0)
+        return reduce(torch.logical_or, crossed or [torch.zeros_like(lower, dtype=torch.bool)])
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Bounds on f over [lower, upper]."""

@@ -4,9 +4,11 @@ import math
 from functools import reduce
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from boundprop.layers.activation import Activation, Band, Line
+from boundprop.layers.affine import Constant
 from boundprop.rounding import floor, gamma
 
 
@@ -31,6 +33,8 @@ class PiecewiseLinear(Activation):
         function that is convex, concave, or convex and then concave.
         """
         whole, middle = self.chord(lower, upper), (lower + upper) / 2
+        if not self.breakpoints:
+            return whole, whole
 
         def turning(point: float, side: int) -> Tensor:
             kink = lower.clamp_min(point).minimum(upper)
@@ -46,21 +50,85 @@ class PiecewiseLinear(Activation):
         return gamma(8, dtype) * size + floor(dtype)
 
 
-class Clamp(PiecewiseLinear):
-    """min(max(z, low), high), as one three-piece function. Either limit may be infinite."""
+class LeakyReLU(PiecewiseLinear):
+    """z above 0, and `slope` z below. Any sign will do, so -1 gives |z|.
 
-    def __init__(self, low: float = -math.inf, high: float = math.inf) -> None:
-        self.low, self.high = low, high
-        self.breakpoints = tuple(point for point in (low, high) if math.isfinite(point))
+    A tensor of slopes, broadcastable to the stored shape, gives PReLU.
+    """
+
+    breakpoints = (0.0,)
+
+    def __init__(self, slope: float | Tensor = 0.01) -> None:
+        if not isinstance(slope, Tensor):
+            slope = torch.tensor(slope, dtype=torch.float64, device="cpu")
+        self.slope = Constant(slope)
+        self.steepness = max(1.0, float(slope.detach().abs().max()))
 
     def __call__(self, z: Tensor) -> Tensor:
-        return z.clamp(self.low, self.high)
+        return torch.where(z > 0, z, z * self.slope.like(z))
+
+    def chord(self, lower: Tensor, upper: Tensor) -> Tensor:
+        share = _ratio(upper.relu(), upper.relu() - lower.clamp_max(0))
+        return share + (1 - share) * self.slope.like(lower)
+
+
+class Clamp(PiecewiseLinear):
+    """min(max(z, low), high), as one three-piece function. Either limit may be infinite.
+
+    It runs on every image, so the relaxations are closed forms. Let a and b be its values at the
+    two ends. A line through (a, a) is below it, and one through (b, b) above it, for any slope
+    from 0 up to that of the chord to the far end. Rounding that slope costs a few ulps of b - a.
+    """
+
+    def __init__(self, low: float = -math.inf, high: float = math.inf) -> None:
+        # Crossed limits give the constant `high`, as in torch.
+        self.low, self.high = min(low, high), high
+        self.breakpoints = tuple(point for point in (self.low, high) if math.isfinite(point))
+        limits = torch.tensor([self.low, high], dtype=torch.float64, device="cpu")
+        self._narrow = limits.float().tolist()
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return z.clamp(*self._limits(z))
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = self(lower), self(upper)
+        return -self._padded(-a, a), self._padded(b, b)
 
     def band(self, lower: Tensor, upper: Tensor) -> Band:
-        # Strictly between its limits the function is the identity, with no rounding to charge.
-        slope, offset, half = super().band(lower, upper)
-        bent = ~((lower > self.low) & (upper < self.high))
-        return Band(torch.where(bent, slope, 1.0), offset * bent, half * bent + floor(half.dtype))
+        a, b = self(lower), self(upper)
+        rise, relative = b - a, gamma(12, a.dtype)
+        slope = _ratio(rise, upper - lower)
+        rest = torch.rsub(slope, 0.5, alpha=0.5)
+        offset = (a + b) * rest
+        half = torch.add(rise * (rest + relative), offset.abs(), alpha=relative)
+        return Band(slope, offset, self._padded(half.add_(floor(a.dtype)), a, b))
+
+    def relax(self, lower: Tensor, upper: Tensor, alpha: Tensor | None = None) -> tuple[Line, Line]:
+        a, b = self(lower), self(upper)
+        rise, relative = b - a, gamma(6, a.dtype)
+        if alpha is None:
+            twice = lower + upper
+            shares = (twice > 2 * a).to(a.dtype), (twice < 2 * b).to(a.dtype)
+        else:
+            shares = alpha, 1 - alpha
+        below = _ratio(rise * torch.where(lower < a, shares[0], 1.0), upper - a)
+        above = _ratio(rise * torch.where(upper > b, shares[1], 1.0), b - lower)
+        least, most = a * (1 - below), b * (1 - above)
+        room = self._padded(rise * relative + floor(a.dtype), a, b)
+        return (
+            Line(below, least - torch.add(room, least.abs(), alpha=relative)),
+            Line(above, most + torch.add(room, most.abs(), alpha=relative)),
+        )
+
+    def _limits(self, z: Tensor) -> list[float]:
+        return [self.low, self.high] if z.dtype == torch.float64 else self._narrow
+
+    def _padded(self, bound: Tensor, *values: Tensor) -> Tensor:
+        """`bound`, raised by what rounding the limits may have changed in `values`."""
+        if self._limits(bound) == [self.low, self.high]:
+            return bound
+        size = reduce(torch.maximum, (value.abs() for value in values))
+        return bound + (gamma(3, bound.dtype) * size + floor(bound.dtype))
 
 
 class ReLU(PiecewiseLinear):
@@ -75,25 +143,31 @@ class ReLU(PiecewiseLinear):
         return lower.relu(), upper.relu()
 
     def band(self, lower: Tensor, upper: Tensor) -> Band:
-        slope, gap = self._chord(lower, upper)
-        offset = gap * 0.5
-        return Band(slope, offset, offset * (1 + gamma(6, gap.dtype)) + floor(gap.dtype))
+        slope, offset = self._chord(lower, upper, 0.5)
+        least = offset.new_full((), floor(offset.dtype))
+        return Band(slope, offset, torch.add(least, offset, alpha=1 + gamma(6, offset.dtype)))
 
     def relax(self, lower: Tensor, upper: Tensor, alpha: Tensor | None = None) -> tuple[Line, Line]:
-        slope, gap = self._chord(lower, upper)
+        slope, gap = self._chord(lower, upper, 1.0)
         if alpha is None:
             below = slope.detach().round()
         else:
             below = torch.where(self.unstable(lower, upper), alpha, slope.detach().round())
         return Line(below, gap.new_zeros(())), Line(slope, gap)
 
-    def _chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        """The upper line. Its slope is rounded up, so that the gap at `lower` is the larger one.
+    def _chord(self, lower: Tensor, upper: Tensor, share: float) -> tuple[Tensor, Tensor]:
+        """The slope of the upper line, and a share of its offset.
 
-        A stable neuron gets a slope of exactly 0 or 1, and no gap.
+        The offset clears both ends, so it holds even if the slope has underflowed or the width has
+        overflowed. A stable neuron gets a slope of exactly 0 or 1, and no offset.
         """
-        margin = 1 + gamma(4, lower.dtype)
         above, below = upper.relu(), lower.clamp_max(0)
-        width = (above - below).clamp_min(torch.finfo(lower.dtype).tiny)
-        slope = (above * margin / width).clamp_max(1)
-        return slope, slope * below * -margin
+        slope = above / (above - below).clamp_min_(torch.finfo(lower.dtype).tiny)
+        depth = torch.minimum(slope * below, (slope - 1).mul_(above))
+        return slope, depth * (-share * (1 + gamma(4, lower.dtype)))
+
+
+def _ratio(rise: Tensor, run: Tensor) -> Tensor:
+    """rise / run, or less where either `run` or the result is too small to be accurate."""
+    tiny = torch.finfo(run.dtype).tiny
+    return F.threshold(rise / run.clamp_min(tiny), tiny, 0.0)
