@@ -17,6 +17,8 @@ _EXPORTS = {
     "specs.perturbation": "Perturbation",
     "specs.properties": "Linear Property Target TopK Within",
     "specs.pixel": "Box Linf",
+    "specs.balls": "L1 L2",
+    "specs.frequency": "Cosine Fourier bandpass highpass lowpass",
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_HOME)

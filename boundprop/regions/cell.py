@@ -86,12 +86,10 @@ class Cell:
             reach = (size @ self.radius[..., None])[..., 0]
             return reach * -(1 + gamma(region.size + 2, dtype)) - floor(dtype)
 
-        def grouped(terms: Tensor) -> Tensor:
-            return terms.unflatten(-1, (-1, region.width)).sum(-1)
-
         centre = self.centre.to(dtype)
-        by_box = -grouped(size * self.radius[:, None])
-        by_region = region.minima(rows) - grouped(rows * centre[:, None])
-        extent = torch.maximum(-region.lower, region.upper).to(dtype) + centre.abs() + self.radius
-        room = gamma(region.size + region.width + 24, dtype) * (size @ extent[..., None])[..., 0]
-        return torch.maximum(by_box, by_region).sum(-1) - room - floor(dtype)
+        by_box = -region.grouped(size * self.radius[:, None])
+        by_region = region.minima(rows) - region.grouped(rows * centre[:, None])
+        best = torch.maximum(by_box, by_region)
+        shift = (size @ (centre.abs() + floor(dtype))[..., None])[..., 0]
+        room = gamma(region.size + region.width + 24, dtype) * (best.abs().sum(-1) + 2 * shift)
+        return best.sum(-1) - room - floor(dtype)

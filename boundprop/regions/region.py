@@ -14,7 +14,7 @@ class Region(ABC):
     """One compact set in R^P for each of N inputs.
 
     Every tensor attribute is float64 and has a leading axis of N. The set is a product of groups of
-    `width` neighbouring parameters: 1 for a box, 2 for discs, P for a ball.
+    at most `width` parameters: 1 for a box, 2 for discs, P for a ball.
 
     Attributes:
         lower, upper: N x P. A box that holds the set.
@@ -31,14 +31,19 @@ class Region(ABC):
     def __getitem__(self, index: Tensor | slice) -> Self:
         """The sets of some inputs, which may repeat."""
         chosen = copy.copy(self)
-        vars(chosen).update({k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)})
+        stacked = {k: v for k, v in vars(self).items() if isinstance(v, Tensor | Region)}
+        vars(chosen).update({k: v[index] for k, v in stacked.items()})
         return chosen
+
+    def grouped(self, terms: Tensor) -> Tensor:
+        """The sum over each group: ... x P gives ... x groups."""
+        return terms.unflatten(-1, (-1, self.width)).sum(-1)
 
     @abstractmethod
     def minima(self, rows: Tensor) -> Tensor:
         """Each group's least inner product: N x K x P rows give N x K x groups, in their dtype.
 
-        The result may be off by gamma(width + 16) times the sum of |row| max(|lower|, |upper|).
+        Underflow aside, a result is too high by at most gamma(width + 16) times its own size.
         """
 
     def minimize(self, rows: Tensor) -> Tensor:
