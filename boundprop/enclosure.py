@@ -154,8 +154,8 @@ def affine(layer: Affine, inputs: Sequence[Enclosure]) -> Enclosure:
     generators = _mapped(layer.linear, inputs)
     if not layer.terms:
         return Enclosure(centre, generators, layer.linear(*(x.error for x in inputs)), first.radius)
-    of_centre = layer.roundoff(layer.terms, centre.dtype)
     of_rest = layer.roundoff(layer.terms, first.dtype)
+    of_centre = layer.roundoff(layer.terms, centre.dtype) * (1 + of_rest)
     errors = [x.error.add(x.deviation, alpha=of_rest).add(x.size, alpha=of_centre) for x in inputs]
     error = layer.magnitude(*errors) + layer.bias_error(of_centre, first.error)
     return Enclosure(centre, generators, error, first.radius)

@@ -58,7 +58,7 @@ class Activation(ABC):
 
     @abstractmethod
     def execution_error(self, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
-        """How far a library that evaluates f in `dtype` can be off, its input's rounding included."""
+        """How far a library's f in `dtype` can be off, the rounding of its input included."""
 
     def chord(self, lower: Tensor, upper: Tensor) -> Tensor:
         """The slope through both ends, or 0 where they meet."""

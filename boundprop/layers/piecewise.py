@@ -22,8 +22,9 @@ class PiecewiseLinear(Activation):
         kinks = [lower.clamp_min(point).minimum(upper) for point in self.breakpoints]
         gaps = [torch.addcmul(self(z), slope, z, value=-1) for z in (lower, *kinks, upper)]
         least, most = reduce(torch.minimum, gaps), reduce(torch.maximum, gaps)
-        size = torch.maximum(-lower, upper) * (slope.abs() + self.steepness)
-        room = gamma(6, lower.dtype) * (size + torch.maximum(-least, most)) + floor(lower.dtype)
+        relative = gamma(8, lower.dtype)
+        room = relative * torch.maximum(-lower, upper) * (slope.abs() + self.steepness)
+        room = room + relative * torch.maximum(-least, most) + floor(lower.dtype)
         return least - room, most + room
 
     def slopes(self, lower: Tensor, upper: Tensor, alpha: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -132,7 +133,7 @@ class Clamp(PiecewiseLinear):
 
 
 class ReLU(PiecewiseLinear):
-    """max(z, 0). Most of a bound's elementwise work is here, so the relaxations are closed forms."""
+    """max(z, 0). Most of a bound's elementwise work is here, so its lines are closed forms."""
 
     breakpoints = (0.0,)
 

@@ -69,7 +69,10 @@ class Cell:
         """The cell around a float64 box, with its centre and its radius in the given formats."""
         middle = (lower / 2 + upper / 2).to(centre)
         reach = torch.maximum(sum_up(upper, -middle.double()), sum_up(middle.double(), -lower))
-        return cls(region, middle, round_up(reach, dtype))
+        # `floor` covers underflow only if no input is more exact than it, and none much wider
+        # than its inverse.
+        radius = round_up(reach, dtype).clamp_min(floor(dtype))
+        return cls(region, middle, radius.masked_fill(radius > 1 / floor(dtype), torch.inf))
 
     @property
     def is_box(self) -> bool:
