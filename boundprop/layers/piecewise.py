@@ -30,21 +30,22 @@ class PiecewiseLinear(Activation):
     def slopes(self, lower: Tensor, upper: Tensor, alpha: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each line turns about a kink, from the chord on its left to the chord on its right.
 
-        The lower line takes the first breakpoint and the upper line the last, which suits a
-        function that is convex, concave, or convex and then concave.
+        The lower line takes the kink that lies furthest below the whole chord, and the upper line
+        the one furthest above it. A line that has no such kink is the chord.
         """
-        whole, middle = self.chord(lower, upper), (lower + upper) / 2
-        if not self.breakpoints:
-            return whole, whole
-
-        def turning(point: float, side: int) -> Tensor:
+        middle = (lower + upper) / 2
+        slopes = dict.fromkeys((1, -1), self.chord(lower, upper))
+        depths = dict.fromkeys((1, -1), torch.zeros_like(middle))
+        for point in self.breakpoints:
             kink = lower.clamp_min(point).minimum(upper)
             left, right = self.chord(lower, kink), self.chord(kink, upper)
-            pivots = (lower < kink) & (kink < upper) & (side * (right - left) > 0)
-            share = (middle > kink).to(whole.dtype) if alpha is None else alpha
-            return torch.where(pivots, torch.lerp(left, right, share), whole)
-
-        return turning(self.breakpoints[0], 1), turning(self.breakpoints[-1], -1)
+            share = (middle > kink).to(left.dtype) if alpha is None else alpha
+            depth = (right - left) * (kink - lower) * (upper - kink)
+            for side in slopes:
+                deeper = side * depth > depths[side]
+                slopes[side] = torch.where(deeper, torch.lerp(left, right, share), slopes[side])
+                depths[side] = torch.maximum(depths[side], side * depth)
+        return slopes[1], slopes[-1]
 
     def execution_error(self, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
         size = self.steepness * torch.maximum(-lower, upper) + self(lower).abs()

@@ -1,0 +1,1 @@
+"""The soundness fuzzer. docs/testing.md describes it."""
