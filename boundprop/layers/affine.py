@@ -6,6 +6,7 @@ Tensors have one leading batch axis. Feature maps are stored channels-last, as H
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -121,7 +122,7 @@ class Weighted(Affine):
 class Dense(Weighted):
     """A matrix (outputs x inputs) applied to the last axis."""
 
-    @property
+    @cached_property
     def terms(self) -> int:  # type: ignore[override]
         return self.weight.value.shape[1]
 
@@ -181,6 +182,12 @@ class Conv(Weighted):
         maps = x.permute(0, 3, 1, 2)
         maps = F.conv2d(maps, weight, None, self.stride, (top, left), self.dilation, self.groups)
         return maps.permute(0, 2, 3, 1).contiguous()
+
+    def field(self, h: int, w: int) -> tuple[int, int]:
+        """The size of the receptive field of an h x w window of the output."""
+        kh, kw = self.weight.value.shape[2:]
+        (sy, sx), (dy, dx) = self.stride, self.dilation
+        return (h - 1) * sy + (kh - 1) * dy + 1, (w - 1) * sx + (kw - 1) * dx + 1
 
     def spread(self, windows: Tensor) -> Tensor:
         """Rows over a window of the output, as rows over its whole receptive field."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from boundprop.errors import ModelError
+from boundprop.io.models.check import check
 from boundprop.io.models.module import from_module
 from boundprop.layers import Shape
 from boundprop.network import Network
@@ -38,12 +39,15 @@ def trace(model: Model, input_shape: Sequence[int] | None = None) -> Network:
         if isinstance(model, str | os.PathLike):
             from boundprop.io.models.onnx_graph import from_onnx
 
-            return from_onnx(model, shape)
-        if not isinstance(model, nn.Module):
+            network = from_onnx(model, shape)
+        elif not isinstance(model, nn.Module):
             raise ModelError(f"a model is an nn.Module or a path, not a {type(model).__name__}")
-        if shape is None:
+        elif shape is None:
             raise ModelError("a module needs input_shape, such as (3, 32, 32), with no batch axis")
-        return from_module(model, shape)
+        else:
+            network = from_module(model, shape)
+        check(network)
+    return network
 
 
 def _shape(input_shape: Sequence[int]) -> Shape:

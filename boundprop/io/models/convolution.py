@@ -67,6 +67,14 @@ def convolved(
     return graph.emit(layer, (x.arranged(index),), shape, graph.map_positions(shape))
 
 
+def window_sums(
+    x: Value, kernel: Sequence[int], stride: Pair = (1, 1), padding: Sequence[int] = (0, 0, 0, 0)
+) -> Value:
+    """Each channel's sums over windows, as a depthwise convolution."""
+    ones = x.index.new_ones(x.shape[1], 1, *kernel).float()
+    return convolved(x, ones, None, stride, padding, groups=x.shape[1])
+
+
 def _kernel(input: Any, weight: Any) -> tuple[Tensor, int]:
     """A kernel with two spatial axes, and how many it had."""
     if isinstance(weight, Value) or not isinstance(input, Value):

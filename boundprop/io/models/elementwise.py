@@ -7,9 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boundprop import layers
 from boundprop.io.models.graph import Refused, Value, rule
-from boundprop.layers import Activation, Add, Clamp, ReLU, Scale
+from boundprop.layers import (
+    ELU,
+    GELU,
+    Activation,
+    Add,
+    Clamp,
+    Hardswish,
+    LeakyReLU,
+    ReLU,
+    Scale,
+    Sigmoid,
+    SiLU,
+    Softplus,
+    Tanh,
+)
 
 Operand = Value | Tensor | float
 
@@ -166,17 +179,17 @@ def hardsigmoid(input: Value) -> Value:
 @rule("prelu")
 def prelu(input: Value, weight: Tensor) -> Value:
     x, slope = input.settled(), input.graph.constant(weight)
-    return x.then(layers.LeakyReLU(x.aligned(slope.reshape(-1, *[1] * (len(x.shape) - 2)))))
+    return x.then(LeakyReLU(x.aligned(slope.reshape(-1, *[1] * (len(x.shape) - 2)))))
 
 
 @rule("leaky_relu")
 def leaky_relu(input: Value, negative_slope: float = 0.01) -> Value:
-    return activated(input, layers.LeakyReLU(float(input.graph.constant(negative_slope))))
+    return activated(input, LeakyReLU(float(input.graph.constant(negative_slope))))
 
 
 @rule("elu")
 def elu(input: Value, alpha: float = 1.0) -> Value:
-    return activated(input, layers.ELU(float(input.graph.constant(alpha))))
+    return activated(input, ELU(float(input.graph.constant(alpha))))
 
 
 def _activation(names: str, make: Callable[..., Activation]) -> None:
@@ -185,10 +198,10 @@ def _activation(names: str, make: Callable[..., Activation]) -> None:
 
 _activation("relu", ReLU)
 _activation("relu6", lambda: Clamp(0.0, 6.0))
-_activation("abs absolute", lambda: layers.LeakyReLU(-1.0))
-_activation("sigmoid expit special_expit", lambda: layers.Sigmoid())
-_activation("tanh", lambda: layers.Tanh())
-_activation("softplus", lambda beta=1.0, threshold=20.0: layers.Softplus(beta, threshold))
-_activation("gelu", lambda approximate="none": layers.GELU(approximate))
-_activation("silu", lambda: layers.SiLU())
-_activation("hardswish", lambda: layers.Hardswish())
+_activation("abs absolute", lambda: LeakyReLU(-1.0))
+_activation("sigmoid expit special_expit", Sigmoid)
+_activation("tanh", Tanh)
+_activation("softplus", lambda beta=1.0, threshold=20.0: Softplus(beta, threshold))
+_activation("gelu", lambda approximate="none": GELU(approximate))
+_activation("silu", SiLU)
+_activation("hardswish", Hardswish)

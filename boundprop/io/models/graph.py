@@ -88,8 +88,10 @@ class Value:
 
     def settled(self) -> "Value":
         """The same tensor as the whole of a node, channels-last if it looks like a feature map."""
-        if self.whole:
-            return self
+        return self if self.whole else self._gathered
+
+    @cached_property
+    def _gathered(self) -> "Value":
         if len(self.shape) == 4 and self.shape[0] == 1:
             node = self.arranged(self.index[0].permute(1, 2, 0))
             return Value(self.graph, node, self.graph.map_positions(self.graph.nodes[node].shape))

@@ -93,3 +93,191 @@ def conv(
     rest = [(a - n, b - n) for (a, b), n in zip(at.pads, shared, strict=True)]
     function = F.conv2d if at.rank == 2 else F.conv1d
     return function(F.pad(x, _flat(rest)), weight, bias, at.strides, shared, at.dilations, group)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    /,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    at = _Windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    extra, cuts = output_padding or [0] * at.rank, at.pads
+    axes = list(zip(at.sizes, at.strides, at.spans, extra, strict=True))
+    limited([len(x), group, *weight.shape[:2], *(n * s + span + e for n, s, span, e in axes)])
+    if auto_pad.startswith("SAME"):
+        cuts = [_halves(max(span + e - s, 0), auto_pad) for _, s, span, e in axes]
+    function = F.conv_transpose2d if at.rank == 2 else F.conv_transpose1d
+    y = function(x, weight, bias, at.strides, 0, extra, group, at.dilations)
+    return F.pad(y, [-n for n in _flat(cuts)])
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    /,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> Tensor:
+    """`storage_order` concerns only the second output, which is refused."""
+    at = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    function = F.max_pool2d if at.rank == 2 else F.max_pool1d
+    if max(at.dilations) > 1:
+        if any(before != after for before, after in at.pads):
+            raise Refused("it has both dilation and uneven padding")
+        margin = [before for before, _ in at.pads]
+        return function(x, kernel_shape, at.strides, margin, at.dilations, bool(ceil_mode))
+    # A window that reaches into the padding holds the edge, so copies of the edge change nothing.
+    sides = [a + b for a, b in zip(_flat(at.pads), _flat(at.overhang(ceil_mode)), strict=True)]
+    return function(F.pad(x, sides, "replicate"), kernel_shape, at.strides)
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    /,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    at = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+
+    def sums(maps: Tensor, padding: float) -> Tensor:
+        maps = F.pad(F.pad(maps, _flat(at.pads), value=padding), _flat(at.overhang(ceil_mode)))
+        function, channels = F.conv2d if at.rank == 2 else F.conv1d, maps.shape[1]
+        ones = maps.new_ones(channels, 1, *kernel_shape)
+        return function(maps, ones, None, at.strides, 0, at.dilations, channels)
+
+    counts = sums(torch.ones(1, 1, *at.sizes, dtype=torch.float64), count_include_pad)
+    uniform = counts.min() == counts.max()
+    return sums(x, 0) / (counts.max() if uniform else counts.to(x.dtype))
+
+
+OPERATORS["GlobalAveragePool"] = lambda x, /: x.mean(list(range(2, x.ndim)), keepdim=True)
+OPERATORS["GlobalMaxPool"] = lambda x, /: x.amax(list(range(2, x.ndim)), keepdim=True)
+
+
+@operator("Pad")
+def pad(
+    x: Tensor,
+    /,
+    pads: Any,
+    value: Any = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    sides, amounts = [(0, 0)] * x.ndim, listed(pads)
+    chosen = listed(axes) or range(x.ndim)
+    for axis, *both in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        sides[axis] = (both[0], both[1])
+    limited([n + max(a, 0) + max(b, 0) for n, (a, b) in zip(x.shape, sides, strict=True)])
+    if mode == "constant":
+        return F.pad(x, _flat(sides), value=0.0 if value is None else float(value))
+    for axis, (n, (before, after)) in enumerate(zip(x.shape, sides, strict=True)):
+        if min(before, after) < 0 or mode not in ("edge", "wrap", "reflect"):
+            raise Refused(f"it has mode={mode} and pads={amounts}")
+        at = torch.arange(-before, n + after)
+        mirrored = n - 1 - (at % max(2 * n - 2, 1) - (n - 1)).abs()
+        x = x.index_select(axis, {"edge": at.clamp(0, n - 1), "wrap": at % n}.get(mode, mirrored))
+    return x
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, /, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode not in ("DCR", "CRD"):
+        raise Refused(f"its mode is {mode}")
+    if mode == "DCR":
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(x, blocksize)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, /, *, blocksize: int) -> Tensor:
+    y = F.pixel_unshuffle(x, blocksize)
+    return y.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+
+
+_COORDINATES = {
+    "asymmetric": lambda at, n, m, scale: at / scale,
+    "half_pixel": lambda at, n, m, scale: (at + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda at, n, m, scale: ((at + 0.5) / scale - 0.5) * (m > 1),
+    "align_corners": lambda at, n, m, scale: at * (n - 1) / max(m - 1, 1),
+}
+_NEAREST = {
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+    "round_prefer_floor": lambda at: (at - 0.5).ceil(),
+    "round_prefer_ceil": lambda at: (at + 0.5).floor(),
+}
+
+
+@operator("Resize")
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Any = None,
+    sizes: Tensor | None = None,
+    /,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    axes: Ints = None,
+    antialias: int = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    _opset: int,
+) -> Tensor:
+    """`roi` and the last three attributes concern only modes that are refused."""
+    transformation = coordinate_transformation_mode
+    if _opset < 11:
+        scales, transformation, nearest_mode = roi, "asymmetric", "floor"
+        if min(listed(scales)) < 1:
+            raise Refused("before opset 11, shrinking is not well defined")
+    if mode not in ("nearest", "linear") or transformation not in _COORDINATES:
+        raise Refused(f"its mode is {mode}, with {transformation} coordinates")
+    if antialias or keep_aspect_ratio_policy != "stretch":
+        raise Refused("it antialiases or keeps the aspect ratio")
+    for axis, target in zip(axes or range(x.ndim), listed(sizes) or listed(scales), strict=True):
+        n = x.shape[axis]
+        scale = torch.tensor(target / n if listed(sizes) else target, dtype=torch.float32)
+        m = target if listed(sizes) else math.floor(n * scale)
+        if scale == 1:
+            continue
+        limited([m, max(n, x.numel() // n)])
+        at = torch.arange(m, dtype=torch.float32)
+        at = _COORDINATES[transformation](at, n, m, scale).clamp(0, n - 1)
+        if mode == "nearest":
+            x = x.index_select(axis, _NEAREST[nearest_mode](at).long())
+        else:
+            weights = (1 - (at[:, None] - torch.arange(n)).abs()).relu().to(x.dtype)
+            x = F.linear(x.movedim(axis, -1), weights).movedim(-1, axis)
+    return x
+
+
+@operator("Upsample")
+def upsample(x: Tensor, /, scales: Any, *, mode: str = "nearest") -> Tensor:
+    return resize(x, scales, mode=mode, _opset=10)

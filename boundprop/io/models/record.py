@@ -1,4 +1,4 @@
-"""From a model that can be run on torch tensors to a checked network."""
+"""From a model that can be run on torch tensors to a network."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from boundprop.errors import BoundpropError, ModelError, UnsupportedError
+from boundprop.io.models.fold import fold
 from boundprop.io.models.graph import Graph, Opaque, Value
+from boundprop.io.models.reductions import SOFTMAXES
 from boundprop.io.models.tracer import Tracer
 from boundprop.layers import Reshape, Shape
 from boundprop.network import Network, Node
@@ -33,10 +35,9 @@ def record(
     softmax: Any = None
     if output is not None:
         last = graph.opaque.get(output.node)
-        if last and last.operation in ("softmax", "log_softmax") and output.whole:
+        if last and last in SOFTMAXES.values() and output.whole:
             (logits,) = graph.nodes[output.node].inputs
-            if graph.nodes[logits].shape == output.stored_shape and "last" in last.reason:
-                softmax, output = last.operation, Value(graph, logits, output.index)
+            softmax, output = last.operation, Value(graph, logits, output.index)
         opaque = (k for k in graph.ancestors(output.node) if k in graph.opaque)
         refusals = [*((graph.nodes[k].name, graph.opaque[k]) for k in opaque), *refusals]
     if refusals:
@@ -71,7 +72,7 @@ def _nodes(output: Value) -> tuple[Node, ...]:
     last = output.arranged(output.index.flatten())
     if last == 0:
         last = graph.append(Reshape(*[output.stored_shape] * 2), (0,), output.stored_shape)
-    nodes = {k: graph.nodes[k] for k in graph.ancestors(last)}
+    nodes = fold({k: graph.nodes[k] for k in graph.ancestors(last)})
     place = {k: position for position, k in enumerate(nodes)}
     return tuple(replace(n, inputs=tuple(place[i] for i in n.inputs)) for n in nodes.values())
 

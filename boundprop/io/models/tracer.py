@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from boundprop.io.models import convolution, products  # noqa: F401  (they register rules)
+from boundprop.io.models import pooling, products  # noqa: F401  (they register rules)
 from boundprop.io.models.graph import RULES, Graph, Opaque, Refused, Value, unbatched
 
 _MOVES = set(
