@@ -75,3 +75,17 @@ def broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     except RuntimeError as error:
         found = tuple(tensor.shape)
         raise SpecError(f"{name} has shape {found}, which does not fit {tuple(shape)}") from error
+
+
+def in_clip_range(name: str, tensor: Tensor, clip: tuple[float, float] | None) -> None:
+    least, most = (end.item() for end in tensor.detach().aminmax())
+    if clip is not None and (least < clip[0] or most > clip[1]):
+        if least >= 0 and 2 * clip[1] < most <= np.iinfo(np.uint8).max:
+            cause = "they look like 0-255, so divide them by 255"
+        else:
+            cause = (
+                "if they are already normalised, move that step into the model or pass clip=None"
+            )
+        raise SpecError(
+            f"{name} run from {least:g} to {most:g}, outside the clip range {clip}: {cause}"
+        )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,17 +80,7 @@ def _checked_images(images: Any, clip: tuple[float, float] | None) -> Tensor:
         raise SpecError(
             f"images must be a batch, N x C x H x W, not of shape {tuple(tensor.shape)}"
         )
-    least, most = (end.item() for end in tensor.detach().aminmax())
-    if clip is not None and (least < clip[0] or most > clip[1]):
-        if least >= 0 and 2 * clip[1] < most <= np.iinfo(np.uint8).max:
-            cause = "they look like 0-255, so divide them by 255"
-        else:
-            cause = (
-                "if they are already normalised, move that step into the model or pass clip=None"
-            )
-        raise SpecError(
-            f"images run from {least:g} to {most:g}, outside the clip range {clip}: {cause}"
-        )
+    checks.in_clip_range("images", tensor, clip)
     return tensor
 
 
