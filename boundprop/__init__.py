@@ -12,6 +12,9 @@ _EXPORTS = {
     "errors": "BoundpropError FormatError ModelError SpecError UnsupportedError",
     "results": "Counterexample Ranges Result Results Status",
     "network": "Network",
+    "domains": "Crown DeepPoly Domain Forward Interval",
+    "bounding": "Bounds bounds",
+    "attacks": "Attack PGD",
     "io.models": "load",
     "layers": "PiecewiseLinear Smooth",
     "specs.spec": "Spec",
@@ -20,7 +23,8 @@ _EXPORTS = {
     "specs.properties": "Linear Property Target TopK Within",
     "specs.pixel": "Box Linf",
     "specs.balls": "L1 L2",
-    "specs.frequency": "Cosine Fourier bandpass highpass lowpass",
+    "specs.frequency": "AmplitudeMix Cosine Filter Fourier bandpass highpass lowpass polar_box",
+    "specs.kernels": "GaussianBlur Kernel box_blur motion_blur sharpen",
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_HOME)

@@ -2,17 +2,7 @@
 
 from boundprop.regions.balls import L1Ball, L2Ball
 from boundprop.regions.cell import Cell, Product
-from boundprop.regions.planar import Discs, Sectors, polar_box
+from boundprop.regions.planar import Discs, Sectors
 from boundprop.regions.region import Hyperbox, Region
 
-__all__ = [
-    "Cell",
-    "Discs",
-    "Hyperbox",
-    "L1Ball",
-    "L2Ball",
-    "Product",
-    "Region",
-    "Sectors",
-    "polar_box",
-]
+__all__ = ["Cell", "Discs", "Hyperbox", "L1Ball", "L2Ball", "Product", "Region", "Sectors"]

@@ -102,14 +102,14 @@ class Sectors(Planar):
     """
 
     def __init__(self, reals: Hyperbox, amplitude: Pair, phase: Pair) -> None:
-        super().__init__(reals, *polar_box(amplitude, phase))
+        super().__init__(reals, *rectangles(amplitude, phase))
         self.least, self.most = amplitude
         self.middle, half, slack = _arc(phase)
         self.half = (half + slack).clamp_max(math.pi)
         self.inner_half = (half - slack).clamp(0, math.pi)
 
     def _minima(self, x: Tensor, y: Tensor) -> Tensor:
-        """The best direction is opposite to (x, y) if the arc holds that, or else one of its ends."""
+        """The best direction is opposite to (x, y) if the arc holds that, or else an end."""
         angles = self.middle.cos(), self.middle.sin(), self.half.cos(), self.half.sin()
         cos, sin, cos_half, sin_half, least, most = (
             value[:, None].to(x) for value in (*angles, self.least, self.most)
@@ -148,7 +148,7 @@ class Sectors(Planar):
         return ring | (wedge & (self.half < math.pi))
 
 
-def polar_box(amplitude: Pair, phase: Pair) -> tuple[Pair, Pair]:
+def rectangles(amplitude: Pair, phase: Pair) -> tuple[Pair, Pair]:
     """The ends of the real and of the imaginary part over sectors, rounded outward."""
     real = real_parts(amplitude, phase)
     imaginary = real_parts(amplitude, (phase[0] - math.pi / 2, phase[1] - math.pi / 2))

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
-from boundprop.layers import Scale
 from boundprop.regions.planar import Pair
 from boundprop.rounding import floor, gamma, round_up
 from boundprop.specs import checks
 from boundprop.specs.frequency import radii
 from boundprop.specs.frequency.bands import check_band, per_coefficient, picture
-from boundprop.specs.frequency.coefficients import Coefficients, Conjugate, Merged, Real
-from boundprop.specs.frequency.waves import FOLDED, CosineWaves, FourierWaves, Waves, run
+from boundprop.specs.frequency.coefficients import Coefficients, Merged, Real
+from boundprop.specs.frequency.sectors import Conjugate, check_sector
+from boundprop.specs.frequency.waves import FOLDED, Broadcast, CosineWaves, FourierWaves, Waves
+from boundprop.specs.mapping import run
 from boundprop.specs.perturbation import Additive, Context, Perturbation, Relaxation, Step
 
 FULL_TURN = (-math.pi, math.pi)
@@ -27,11 +28,12 @@ LARGEST_GRID = 2**26
 class Field(Step):
     """What both modes share: the parameters, and the layers from them to delta."""
 
-    def __init__(self, waves: Waves, coefficients: Coefficients, channels: int) -> None:
+    def __init__(self, coefficients: Coefficients, channels: int) -> None:
         self.coefficients, self.region = coefficients, coefficients.region
-        self.encoder = waves.encoder(coefficients.planes, channels)
-        if coefficients.gain is not None:
-            self.encoder.insert(1, Scale(coefficients.gain))
+        waves, planes = coefficients.waves, coefficients.planes
+        self.encoder = [*coefficients.lowering(), *waves.synthesis(planes)]
+        if planes < channels:
+            self.encoder.append(Broadcast(channels))
         outward = 1 + gamma(len(waves) + FOLDED, torch.float64)
         self.reach = coefficients.total * (waves.peak * outward) + floor(torch.float64)
 
@@ -162,10 +164,10 @@ class Fourier(_Band):
         waves = FourierWaves(self.band, (height, width), self.resolution, images.device)
         if self.amplitude is None:
             eps = self._radii(waves, images, radii.fourier_reach)
-            return MODES[self.mode](waves, Merged(waves, len(images), eps, self.norm), channels)
-        shape = len(images), self._planes(images)
-        sectors = sectors_of("amplitude", self.amplitude, self._phase, waves, *shape)
-        return MODES[self.mode](waves, sectors, channels)
+            return MODES[self.mode](Merged(waves, len(images), eps, self.norm), channels)
+        planes = self._planes(images)
+        sectors = Conjugate(waves, len(images), planes, "amplitude", self.amplitude, self._phase)
+        return MODES[self.mode](sectors, channels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,35 +183,4 @@ class Cosine(_Band):
         channels, height, width = picture(self, images)
         waves = CosineWaves(self.band, (height, width), images.device)
         eps = self._radii(waves, images, radii.cosine_reach)
-        return MODES[self.mode](waves, Real(waves, len(images), eps, self.norm), channels)
-
-
-def check_sector(name: str, amplitude: Any, phase: Any) -> tuple[Pair, Pair]:
-    """Ranges of amplitudes and of phases, whose ends are numbers or arrays."""
-    amplitudes = _ends(name, amplitude, "")
-    checks.non_negative(name, amplitudes[0])
-    return amplitudes, _ends("phase", phase, "; to cross pi, add 2 pi to hi")
-
-
-def _ends(name: str, value: Any, advice: str) -> Pair:
-    try:
-        lo, hi = torch.broadcast_tensors(*(checks.finite(name, end) for end in value))
-    except SpecError:
-        raise
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise SpecError(f"{name} must be a pair (lo, hi), not {value!r}") from error
-    if (lo > hi).any():
-        low, high = (end[lo > hi][0].item() for end in (lo, hi))
-        raise SpecError(f"{name} is an empty range: lo = {low!r} exceeds hi = {high!r}{advice}")
-    return lo, hi
-
-
-def sectors_of(
-    name: str, amplitude: Any, phase: Any, waves: FourierWaves, count: int, planes: int
-) -> Conjugate:
-    def on_band(label: str, ends: Pair) -> Pair:
-        lo, hi = (per_coefficient(label, end, waves.mask, count, planes) for end in ends)
-        return lo, hi
-
-    amplitudes, phases = check_sector(name, amplitude, phase)
-    return Conjugate(waves, count, on_band(name, amplitudes), on_band("phase", phases))
+        return MODES[self.mode](Real(waves, len(images), eps, self.norm), channels)

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from boundprop.specs.frequency.waves import CosineWaves, FourierWaves, Waves, run
+from boundprop.specs.frequency.waves import CosineWaves, FourierWaves, Waves
+from boundprop.specs.mapping import run
 from boundprop.specs.perturbation import NARROW
 
 CHUNK = 2**20  # entries of the matrix that exist at one time
@@ -24,7 +25,7 @@ CHUNK = 2**20  # entries of the matrix that exist at one time
 def fourier_reach(waves: FourierWaves, norm: str) -> float:
     if norm == "amplitude":
         return len(waves.frequencies)
-    merged = waves.per_wave(1 + waves.paired.double())
+    merged = waves.multiplicity
     if norm == "box":
         pixels, step = math.prod(waves.size), max(1, CHUNK // len(waves))
         rows = (waves.matrix(slice(first, first + step)) for first in range(0, pixels, step))

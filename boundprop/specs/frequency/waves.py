@@ -8,13 +8,12 @@ zeros are exact.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from boundprop.layers import Affine, Dense, Gather, Reshape, Scale, Shape
+from boundprop.layers import Affine, Dense, Gather, Reshape, Scale
 from boundprop.specs.frequency.bands import mask_of
 from boundprop.specs.perturbation import NARROW
 
@@ -32,11 +31,10 @@ def sin_turns(numerator: Tensor, denominator: int) -> Tensor:
     return cos_turns(4 * numerator - denominator, 4 * denominator)
 
 
-def run(layers: Sequence[Affine], x: Any) -> Any:
-    """A batch, or an enclosure of one, after the layers."""
-    for layer in layers:
-        x = layer(x) if isinstance(x, Tensor) else x.through(layer)
-    return x
+def picking(planes: int, size: int, entries: Tensor) -> Affine:
+    """The layer that reads the same entries from each of planes x size values."""
+    positions = torch.arange(planes * size, device=entries.device).view(planes, size)
+    return Gather((planes, size), positions[:, entries])
 
 
 class Broadcast(Affine):
@@ -91,14 +89,8 @@ class Waves(ABC):
         """The two matrices for K and L frequencies: (parts H) x (parts K), and W x (parts L)."""
 
     def matrix(self, pixels: slice = slice(None)) -> Tensor:
-        flat = self._counting(math.prod(self.size))[pixels, None]
+        flat = self.counting(math.prod(self.size))[pixels, None]
         return self.values(flat // self.size[1], flat % self.size[1])
-
-    def encoder(self, planes: int, channels: int) -> list[Affine]:
-        """Layers from d x planes flat parameters to a C x H x W image."""
-        d = len(self)
-        layers = [self._permuted((d, planes), (1, 0), (planes, d)), *self.synthesis(planes)]
-        return layers if planes == channels else [*layers, Broadcast(channels)]
 
     def synthesis(self, planes: int) -> list[Affine]:
         """Layers from planes x d weights to the planes x H x W sum of the waves."""
@@ -108,15 +100,14 @@ class Waves(ABC):
             return [flat, Reshape((planes, height * width), (planes, height, width))]
         down, along, slots, grid = self._separated()
         # An empty slot reads any wave, and is then multiplied by 0.
-        source = self._counting(math.prod(grid)) % len(self)
-        source[slots] = self._counting(len(self))
+        source = self.counting(math.prod(grid)) % len(self)
+        source[slots] = self.counting(len(self))
         used = down.new_zeros(math.prod(grid)).index_fill(0, slots, 1).view(grid)
-        half = (planes, grid[0], self.parts, height)
         return [
-            Gather((planes, len(self)), self._counting(planes, len(self))[:, source.view(grid)]),
+            picking(planes, len(self), source.view(grid)),
             Scale(used),
             Dense(down, folded=FOLDED),
-            self._permuted(half, (0, 3, 2, 1), (planes, height, -1), merged=True),
+            self._swapped(planes, grid[0], height),
             Dense(along, folded=FOLDED),
         ]
 
@@ -127,12 +118,11 @@ class Waves(ABC):
             flat = Reshape((planes, height, width), (planes, height * width))
             return [flat, Dense(self.matrix().T, folded=FOLDED)]
         down, along, slots, grid = self._separated()
-        half = (planes, height, self.parts, grid[0])
         return [
             Dense(along.T, folded=FOLDED),
-            self._permuted(half, (0, 3, 2, 1), (planes, grid[0], -1), merged=True),
+            self._swapped(planes, height, grid[0]),
             Dense(down.T, folded=FOLDED),
-            Gather((planes, *grid), self._counting(planes, math.prod(grid))[:, slots]),
+            Gather((planes, *grid), self.counting(planes, math.prod(grid))[:, slots]),
         ]
 
     def _separated(self) -> tuple[Tensor, Tensor, Tensor, tuple[int, int]]:
@@ -141,14 +131,13 @@ class Waves(ABC):
         slots = (j * self.parts + self.part) * len(rows) + i
         return *self.factors(rows, columns), slots, (len(columns), self.parts * len(rows))
 
-    def _permuted(self, axes: Shape, order: Shape, shape: Shape, merged: bool = False) -> Affine:
-        source = (*axes[:2], math.prod(axes[2:])) if merged else (math.prod(axes),)
-        index = self._counting(*axes).permute(order).reshape(shape)
-        if torch.equal(index.flatten(), self._counting(index.numel())):
-            return Reshape(source, tuple(index.shape))
-        return Gather(source, index)
+    def _swapped(self, planes: int, outer: int, inner: int) -> Affine:
+        """From planes x outer x (parts inner) to planes x inner x (parts outer)."""
+        index = self.counting(planes, outer, self.parts, inner).transpose(1, 3).flatten(2)
+        return Gather((planes, outer, self.parts * inner), index)
 
-    def _counting(self, *shape: int) -> Tensor:
+    def counting(self, *shape: int) -> Tensor:
+        """The flat positions of a tensor of that shape."""
         return torch.arange(math.prod(shape), device=self.device).view(shape)
 
 
@@ -183,7 +172,7 @@ class FourierWaves(Waves):
         self.paired = (present & ~real)[self.leader]
         self.follower = torch.where(self.paired, partner[self.leader], self.leader)
         self.k, self.l = self.frequencies[self.per_wave(self.leader)].T
-        self.part = (self._counting(len(self)) >= len(self.leader)).long()
+        self.part = (self.counting(len(self)) >= len(self.leader)).long()
 
     def places(self, frequencies: Tensor) -> Tensor:
         """Flat positions on the grid, modulo its size."""
@@ -193,6 +182,11 @@ class FourierWaves(Waves):
     def per_wave(self, values: Tensor) -> Tensor:
         """Values for each merged frequency, on the last axis, repeated for its sine."""
         return torch.cat([values, values[..., self.reals :]], -1)
+
+    @property
+    def multiplicity(self) -> Tensor:
+        """How many of the band's frequencies give each wave."""
+        return self.per_wave(1 + self.paired.double())
 
     def split(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Weights of the waves, as the real and imaginary part for each merged frequency."""
@@ -207,7 +201,7 @@ class FourierWaves(Waves):
 
     def factors(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         def circle(axis: int, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-            phase = self._counting(self.size[axis], 1) * frequencies
+            phase = self.counting(self.size[axis], 1) * frequencies
             return cos_turns(phase, self.grid[axis]), sin_turns(phase, self.grid[axis])
 
         (cos, sin), (cos_along, sin_along) = circle(0, rows), circle(1, columns)
@@ -232,7 +226,7 @@ class CosineWaves(Waves):
 
     def factors(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         height, width = self.size
-        m, n = self._counting(height, 1), self._counting(width, 1)
+        m, n = self.counting(height, 1), self.counting(width, 1)
         return _basis(m, rows, height), _basis(n, columns, width)
 
 
