@@ -32,16 +32,16 @@ class Stencils:
 
     def __init__(self, images: Tensor, dtype: torch.dtype) -> None:
         self.images = images
-        k = pad(images.transpose(0, 1), (MARGIN + 1,) * 4)
+        k = pad(images, (MARGIN + 1,) * 4).transpose(0, 1).contiguous()
         for axis in (-1, -2):
             before, here, after = (k.narrow(axis, i, k.shape[axis] - 2) for i in range(3))
             k = torch.stack([here, (after - before) / 2, (after + before) / 2 - here])
-        k = k.flatten(0, 1)
+        k = k.reshape(9, len(k[0, 0]), -1)
         # No basis function exceeds 1, so each rounding in `closed_form` costs at most u |k|.
         value, differences = k[0].detach().abs(), k[1:].detach().abs().sum(0)
         room = gamma(7, dtype) * value + gamma(20, dtype) * differences + floor(dtype)
         room += gamma(80, k.dtype) * (value + differences)
-        self.table = torch.cat([k.to(dtype), room[None].to(dtype)]).flatten(0, 1).flatten(1)
+        self.table = torch.cat([k.to(dtype), room[None].to(dtype)]).flatten(0, 1)
 
     def at(self, owner: Tensor, nodes: Tensor) -> Tensor:
         """The entries of 2 x B x N nodes, in the images `owner` (B): 10 x C x B x N."""

@@ -95,6 +95,13 @@ class Maps:
         forms = self.value @ grid, self.slopes @ narrow, self.error @ narrow.abs()
         return Sources(*forms, self.radius)
 
+    def of_each(self, points: Tensor) -> Sources:
+        """The source of one pixel under each map, for B x 3 pixels and float64 maps."""
+        ones = points.new_ones(3, 1)
+        terms = self.value * points, self.slopes * points, self.error * points.abs()
+        centre, slopes, error = (term @ ones for term in terms)
+        return Sources(centre, slopes, error, self.radius)
+
 
 def _rows(matrices: Tensor) -> Tensor:
     """... x B x 3 x 3 as ... x 2 x B x 3, without the constant last row."""

@@ -47,6 +47,13 @@ def extremes(images: Tensor, owner: Tensor, lower: Tensor, upper: Tensor) -> tup
     return least, most
 
 
+def ball(least: Tensor, most: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A centre and a radius in `dtype` that cover a float64 interval."""
+    middle = ((least + most) / 2).to(dtype)
+    half = torch.maximum(most - middle, middle - least).to(dtype)
+    return middle, half * (1 + gamma(4, dtype)) + floor(dtype)
+
+
 def _windows(framed: Tensor, owner: Tensor, start: Tensor, across: int, down: int) -> Tensor:
     """The nodes of `across` by `down` cells from each start: columns x rows x T x C."""
     _, height, width, channels = framed.shape

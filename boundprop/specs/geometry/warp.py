@@ -13,9 +13,12 @@ from boundprop.errors import SpecError
 from boundprop.regions import Hyperbox
 from boundprop.rounding import floor, gamma
 from boundprop.specs.geometry.closed import Stencils, closed_form
-from boundprop.specs.geometry.coordinates import Maps, pixel_grid
-from boundprop.specs.geometry.interval import extremes
+from boundprop.specs.geometry.coordinates import Maps, Sources, pixel_grid
+from boundprop.specs.geometry.deepg import DeepG
+from boundprop.specs.geometry.interval import ball, extremes
+from boundprop.specs.geometry.mean_value import mean_value_form
 from boundprop.specs.geometry.motions import Motion
+from boundprop.specs.geometry.violation import Family
 from boundprop.specs.perturbation import Context, Relaxation, Step
 from boundprop.specs.pipeline import unused
 
@@ -25,6 +28,8 @@ GRAIN = 0.2
 CHUNK = 1 << 16
 # The stencils of all the images are kept when the images hold at most this many values.
 MOST_KEPT = 1 << 20
+# An enclosure has one set of generators, so its two planes are parallel.
+PARALLEL = DeepG(samples=64, relative=0.01, parallel=True)
 
 
 class Warp(Step):
@@ -75,7 +80,7 @@ class Warp(Step):
         centre, radius = parameters.centre, parameters.deviation
         if self.known is not None:
             stencils, owner = self._stencils(self.known, index, radius.dtype)
-            return _shared(self._relaxed(stencils, owner, centre, radius, relaxation), parameters)
+            return shared(self._relaxed(stencils, owner, centre, radius, relaxation), parameters)
 
         def moved(terms: Tensor, relaxation: Relaxation) -> Enclosure:
             stencils = Stencils(terms.double(), radius.dtype)
@@ -83,7 +88,7 @@ class Warp(Step):
             return self._relaxed(stencils, owner, centre, radius, relaxation)
 
         # The weights of an interpolation are not negative, so each term moves as an image does.
-        result = _shared(moved(images.centre, relaxation), parameters)
+        result = shared(moved(images.centre, relaxation), parameters)
         live = images.generators.flatten(2).ne(0).any(2).any(0).nonzero()[:, 0]
         generators = images.generators[:, live].expand(len(centre), -1, *images.shape)
         terms = torch.cat([images.error[:, None], generators], 1)
@@ -120,16 +125,22 @@ class Warp(Step):
         chunks = [slice(k, k + step) for k in range(0, len(owner), step)]
         parts = [relax(stencils, owner[chunk], maps[chunk]) for chunk in chunks]
         fields = zip(*((part.centre, part.generators, part.error) for part in parts), strict=True)
-        middle, slopes, error = (torch.cat(field).unflatten(-1, self.size) for field in fields)
+        middle, slopes, error = (
+            torch.cat(field).contiguous().unflatten(-1, self.size) for field in fields
+        )
+        if relaxation == "lp":
+            for b, image in enumerate(owner.tolist()):
+                family = Warped(
+                    self, stencils.images[image], centre[b].detach(), radius[b].detach()
+                )
+                _tighten(family, middle[b].view(-1), slopes[b].flatten(1), error[b].view(-1))
         return Enclosure(middle, slopes, error, radius)
 
     def _closed(self, stencils: Stencils, owner: Tensor, maps: Maps) -> Enclosure:
         sources = maps.of_all(self.grid)
         planes, (box, pixel) = closed_form(stencils, owner, sources)
         if len(box):
-            bounds = extremes(stencils.images, owner[box], *sources.ends(box, pixel))
-            planes.centre[box, :, pixel], planes.error[box, :, pixel] = _ball(*bounds, planes.dtype)
-            planes.generators[box, :, :, pixel] = 0
+            _fall_back(planes, stencils.images, owner, sources, box, pixel)
         return planes
 
     def _interval(self, stencils: Stencils, owner: Tensor, maps: Maps) -> Enclosure:
@@ -139,20 +150,69 @@ class Warp(Step):
         )
         middle, half = (
             part.unflatten(0, (len(owner), -1)).transpose(1, 2)
-            for part in _ball(*bounds, maps.radius.dtype)
+            for part in ball(*bounds, maps.radius.dtype)
         )
         slopes = middle.new_zeros(len(owner), len(self.motions), *middle.shape[1:])
         return Enclosure(middle, slopes, half, maps.radius)
 
 
-def _ball(least: Tensor, most: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A centre and a radius in `dtype` that cover a float64 interval."""
-    middle = ((least + most) / 2).to(dtype)
-    half = torch.maximum(most - middle, middle - least).to(dtype)
-    return middle, half * (1 + gamma(4, dtype)) + floor(dtype)
+class Warped(Family):
+    """One C x H x W image under a warp. Each pixel can be enclosed over a box of its own."""
+
+    def __init__(self, warp: Warp, image: Tensor, centre: Tensor, radius: Tensor) -> None:
+        self.warp, self.image = warp, image.detach()
+        self.centre, self.radius, self.grain = centre.double(), radius.double(), warp.grain()
+        self.stencils = Stencils(self.image[:, None], torch.float64)
+
+    def images(self, parameters: Tensor) -> Tensor:
+        index = parameters.new_zeros(len(parameters), dtype=torch.long)
+        return self.warp.apply(self.image.expand(len(index), -1, -1, -1), parameters, index)
+
+    def forms(
+        self, centres: Tensor, radii: Tensor, piece: Tensor, pixel: Tensor
+    ) -> list[Enclosure]:
+        """The closed form and, where that does not hold, the interval and the mean-value form."""
+        grid, images = self.warp.grid, self.stencils.images
+        channel, points = pixel // grid.shape[1], grid.T[pixel % grid.shape[1]]
+        maps = self.warp.maps(centres, radii)
+        sources = maps[piece].of_each(points)
+        form, (wide, zero) = closed_form(self.stencils, channel, sources)
+        if not len(wide):
+            return [form]
+        other = mean_value_form(images, channel[wide], maps[piece[wide]].of_each(points[wide]))
+        fields = (
+            (form.centre, other.centre),
+            (form.generators, other.generators),
+            (form.error, other.error),
+        )
+        centre, generators, error = (old.index_copy(0, wide, new) for old, new in fields)
+        _fall_back(form, images, channel, sources, wide, zero)
+        return [form, Enclosure(centre, generators, error, form.radius)]
 
 
-def _shared(own: Enclosure, parameters: Enclosure) -> Enclosure:
+def _tighten(family: Warped, centre: Tensor, slopes: Tensor, error: Tensor) -> None:
+    """Overwrite the planes of flat pixels with the LP's parallel pair, where that is closer."""
+    pixels, dtype = (error > PARALLEL.tolerance).nonzero()[:, 0], error.dtype
+    if not len(pixels):
+        return
+    (least, most), (fitted, _) = PARALLEL.fit(family, pixels)
+    middle, half = ball(least, most, dtype)
+    half = half + (gamma(2, dtype) * fitted.abs() @ family.radius).to(dtype)
+    better = half < error[pixels]
+    centre[pixels[better]], error[pixels[better]] = middle[better], half[better]
+    slopes[:, pixels[better]] = fitted[better].T.to(dtype)
+
+
+def _fall_back(
+    form: Enclosure, images: Tensor, owner: Tensor, sources: Sources, box: Tensor, pixel: Tensor
+) -> None:
+    """Overwrite some pixels of a closed form with their intervals."""
+    bounds = extremes(images, owner[box], *sources.ends(box, pixel))
+    form.centre[box, :, pixel], form.error[box, :, pixel] = ball(*bounds, form.dtype)
+    form.generators[box, :, :, pixel] = 0
+
+
+def shared(own: Enclosure, parameters: Enclosure) -> Enclosure:
     """An enclosure in a step's own parameters, restated in the generators that all steps share."""
     slopes, error = own.generators.flatten(2), own.error
     if parameters.error.any():

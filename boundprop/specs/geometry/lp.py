@@ -1,0 +1,82 @@
+"""The slopes of the tightest planes through samples of a function on [-1, 1]^d.
+
+A lower plane b + w z has the most volume under it when b, its value at the centre, is largest:
+
+    maximise b    subject to    b + w z_i <= f_i for every sample i.
+
+The dual has d + 1 rows and a column for each sample,
+
+    minimise sum of f_i y_i    subject to    sum of y_i (1, z_i) = (1, 0), y >= 0,
+
+and its multipliers are (b, w). Only the costs depend on the pixel, so one warm model serves all.
+Whatever the solver returns is only a hint: `violation` finds the offset that makes a slope sound.
+"""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Past this many parameters the corners outnumber any sensible sample.
+MOST_CORNERS = 10
+# With several parameters the extremes tend to lie on faces, so samples spill onto them.
+SPILL = 1.5
+
+
+def sample_points(dimension: int, count: int) -> Tensor:
+    """The centre, the corners and `count` seeded points in mirrored pairs: S x d, on the CPU."""
+    sobol = torch.quasirandom.SobolEngine(dimension, scramble=True, seed=0)
+    half = sobol.draw((count + 1) // 2, dtype=torch.float64).cpu() * 2 - 1
+    half = (half * SPILL).clamp(-1, 1) if dimension > 1 else half
+    corners = itertools.product((-1, 1), repeat=dimension) if dimension <= MOST_CORNERS else ()
+    return torch.cat([half.new_tensor([(0,) * dimension, *corners]), half, -half]).unique(dim=0)
+
+
+def lower_slopes(points: Tensor, values: Tensor) -> Tensor:
+    """The slopes of the highest plane under each of K x S values: K x d."""
+    return _multipliers(_homogeneous(points), values)[:, 1:]
+
+
+def parallel_slopes(points: Tensor, values: Tensor) -> Tensor:
+    """The slopes of the closest parallel planes around each of K x S values: K x d.
+
+    This maximises h subject to h + (b + w z_i) <= f_i and h - (b + w z_i) <= -f_i.
+    """
+    rows = _homogeneous(points)
+    return _multipliers(_homogeneous(torch.cat([rows, -rows])), torch.cat([values, -values], 1))[
+        :, 2:
+    ]
+
+
+def _homogeneous(points: Tensor) -> Tensor:
+    return torch.cat([torch.ones_like(points[:, :1]), points], 1)
+
+
+def _multipliers(columns: Tensor, costs: Tensor) -> Tensor:
+    """For each row of `costs`, an x that maximises x[0] subject to columns x <= costs."""
+    import highspy
+
+    count, rows = columns.shape
+    model = highspy.Highs()
+    model.silent()
+    for option, value in ("presolve", "off"), ("solver", "simplex"), ("simplex_scale_strategy", 0):
+        model.setOptionValue(option, value)
+    first, every = np.eye(rows)[0], np.arange(count, dtype=np.int32)
+    model.addRows(rows, first, first, 0, every[:0], every[:0], first[:0])
+    entries = (
+        every * rows,
+        np.tile(np.arange(rows, dtype=np.int32), count),
+        columns.cpu().numpy().ravel(),
+    )
+    zeros = np.zeros(count)
+    model.addCols(count, zeros, zeros, zeros + np.inf, count * rows, *entries)
+
+    # The solver's tolerances are absolute, so each problem is brought to the same scale.
+    scale = costs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(costs.dtype).tiny)
+    found = np.zeros((len(costs), rows))
+    for k, cost in enumerate((costs / scale).nan_to_num(0.0).contiguous().cpu().numpy()):
+        model.changeColsCost(count, every, cost)
+        model.run()
+        found[k] = model.getSolution().row_dual or 0
+    return (costs.new_tensor(found) * scale).nan_to_num(0.0, 0.0, 0.0)
