@@ -33,9 +33,8 @@ def check(network: Network) -> None:
     except Exception as error:
         raise ModelError(f"the model fails on a batch of {SAMPLES}: {first_line(error)}") from error
     if theirs.shape != (SAMPLES, network.outputs):
-        raise ModelError(
-            f"the model mixes the samples of a batch: it has {network.outputs} outputs for one, and {theirs.numel()} for {SAMPLES}"
-        )
+        counts = f"{network.outputs} outputs for one, and {theirs.numel()} for {SAMPLES}"
+        raise ModelError(f"the model mixes the samples of a batch: it has {counts}")
     close = 32 * torch.finfo(network.dtype).eps * theirs.abs().amax(1, keepdim=True)
     ours = _final(network, network(inputs.to(torch.promote_types(network.dtype, torch.float32))))
     if ((ours - theirs).abs() <= close).all():
@@ -57,7 +56,7 @@ def _final(network: Network, logits: Tensor) -> Tensor:
 
 
 def _noisy(network: Network, inputs: Tensor, generator: torch.Generator) -> Tensor:
-    """The outputs with random errors in each layer, and NaN where the model's dtype may overflow."""
+    """The outputs with random errors in each layer, and NaN where the model may overflow."""
     info, values = torch.finfo(network.dtype), [network.stored(inputs)]
     overflows = inputs.new_zeros(len(inputs), dtype=torch.bool)
     for node in network.nodes[1:]:

@@ -39,10 +39,14 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Opaque:
-    """What a node computes when no layer does. It is an error only if the output depends on it."""
+    """What a node computes when no layer does. It is an error only if the output depends on it.
+
+    A comparison keeps its `threshold`, since it may turn out to be part of an activation.
+    """
 
     operation: str
     reason: str = ""
+    threshold: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +85,10 @@ class Value:
         """A node that stores the entries at `index`, in that shape."""
         graph, source, shape = self.graph, self.stored_shape, tuple(index.shape)
         if index.numel() != math.prod(source) or not index.equal(graph.positions(shape)):
+            for k, node in enumerate(graph.nodes[self.node :], self.node):
+                gathers = isinstance(node.layer, Gather) and node.inputs == (self.node,)
+                if gathers and index.equal(node.layer.index):  # type: ignore[union-attr]
+                    return k
             return graph.append(Gather(source, index), (self.node,), shape)
         if shape == source:
             return self.node
@@ -88,10 +96,8 @@ class Value:
 
     def settled(self) -> "Value":
         """The same tensor as the whole of a node, channels-last if it looks like a feature map."""
-        return self if self.whole else self._gathered
-
-    @cached_property
-    def _gathered(self) -> "Value":
+        if self.whole:
+            return self
         if len(self.shape) == 4 and self.shape[0] == 1:
             node = self.arranged(self.index[0].permute(1, 2, 0))
             return Value(self.graph, node, self.graph.map_positions(self.graph.nodes[node].shape))

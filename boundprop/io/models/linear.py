@@ -1,7 +1,7 @@
 """Imports of matrix products and concatenation, at any rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,13 +91,20 @@ def concatenate(tensors: Sequence[Value | Tensor], dim: int = 0) -> Value:
     return filled(joined, torch.cat(indices, dim), torch.cat(constants, dim))
 
 
+def selected(mask: Tensor, first: Any, second: Any) -> Value:
+    """`first` where a constant mask holds, and `second` elsewhere."""
+    graph = (first if isinstance(first, Value) else second).graph
+    parts = [x if isinstance(x, Value) else graph.constant(x) for x in (first, second)]
+    joined = concatenate([_moved(part, torch.flatten) for part in parts])
+    indices = joined.index.split([math.prod(part.shape) for part in parts])
+    chosen = (index.view(part.shape) for index, part in zip(indices, parts, strict=True))
+    return joined.moved(torch.where(mask, *chosen))
+
+
+def _moved(x: Value | Tensor, move: Callable[[Tensor], Tensor]) -> Value | Tensor:
+    return x.moved(move(x.index)) if isinstance(x, Value) else move(x)
+
+
 @rule("stack")
 def stack(tensors: Sequence[Value | Tensor], dim: int = 0) -> Value:
-    def raised(part: Value | Tensor) -> Value | Tensor:
-        return (
-            part.moved(part.index.unsqueeze(dim))
-            if isinstance(part, Value)
-            else part.unsqueeze(dim)
-        )
-
-    return concatenate([raised(part) for part in tensors], dim)
+    return concatenate([_moved(part, lambda x: x.unsqueeze(dim)) for part in tensors], dim)

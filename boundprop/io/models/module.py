@@ -1,8 +1,10 @@
 """Import a `torch.nn.Module`."""
 
 import copy
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -19,6 +21,8 @@ from boundprop.layers import Activation, Shape
 from boundprop.network import Network
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+# For the length of a call the user's module holds our weights and hooks, so calls take turns.
+_BORROWED = threading.RLock()
 
 
 def from_module(module: nn.Module, input_shape: Shape) -> Network:
@@ -28,39 +32,49 @@ def from_module(module: nn.Module, input_shape: Shape) -> Network:
     for name, part in module.named_modules():
         if isinstance(part, torch.jit.ScriptModule):
             raise ModelError(f"{_label(name, part)} is TorchScript: export the model to ONNX")
-    state = {k: v.clone() for k, v in chain(module.named_parameters(), module.named_buffers())}
-    floats = [tensor for tensor in state.values() if tensor.is_floating_point()]
-    dtype, device = (floats[0].dtype, floats[0].device) if floats else (torch.float32, "cpu")
-    modes = [part.training for part in module.modules()]
+        if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
+            raise ModelError(f"{_label(name, part)} is lazy and has no weights yet")
+    snapshot = _Snapshot(module)
 
     def run(tracer: Tracer, sample: Tensor) -> Any:
-        with _watched(module, tracer), tracer:
-            return functional_call(module, state, (sample,))
+        with _BORROWED, _eager(), _watched(module, tracer), torch.enable_grad(), tracer:
+            return functional_call(module, snapshot.state, (sample,))
 
-    def source(inputs: Tensor) -> Tensor:
-        with torch.no_grad(), _in_modes(module, modes):
-            outputs = functional_call(module, state, (inputs.to(device, dtype, copy=True),))
+    sample = torch.full((1, *input_shape), 0.5, dtype=snapshot.dtype, device=snapshot.device)
+    return record(run, snapshot, sample, input_shape, [*snapshot.state.values()], batched=True)
+
+
+class _Snapshot:
+    """Runs the user's module with the weights and the modes that it had at the import."""
+
+    def __init__(self, module: nn.Module) -> None:
+        named = chain(module.named_parameters(), module.named_buffers())
+        with _BORROWED:
+            self.module, self.state = module, {name: tensor.clone() for name, tensor in named}
+            self.modes = [(part, part.training) for part in module.modules()]
+        floats = (tensor for tensor in self.state.values() if tensor.is_floating_point())
+        first = next(floats, torch.empty(0, device="cpu"))
+        self.dtype, self.device = first.dtype, first.device
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        given = inputs.to(self.device, self.dtype, copy=True)
+        with _BORROWED, _eager(), torch.no_grad(), ExitStack() as restore:
+            for part, training in self.modes:
+                if part.training != training:
+                    restore.callback(setattr, part, "training", part.training)
+                    part.training = training
+            outputs = functional_call(self.module, self.state, (given,))
         return outputs.reshape(len(inputs), -1).to(inputs.device)
 
-    sample = torch.full((1, *input_shape), 0.5, dtype=dtype, device=device)
-    return record(run, source, sample, input_shape, list(state.values()), batched=True)
+
+def _eager() -> AbstractContextManager[Any]:
+    """See through `torch.compile`, without the slow import of its machinery if nobody uses it."""
+    in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
 
 
 def _label(name: str, part: nn.Module) -> str:
     return name or type(part).__name__
-
-
-@contextmanager
-def _in_modes(module: nn.Module, modes: list[bool]) -> Iterator[None]:
-    """Undo, for one call, any `train()` since the import."""
-    changed = [p for p, mode in zip(module.modules(), modes, strict=False) if p.training != mode]
-    for part in changed:
-        part.training = not part.training
-    try:
-        yield
-    finally:
-        for part in changed:
-            part.training = not part.training
 
 
 @contextmanager

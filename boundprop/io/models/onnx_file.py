@@ -17,7 +17,8 @@ from boundprop.errors import FormatError, ModelError
 from boundprop.io.models.record import first_line
 
 MAX_BYTES = 2**30
-MAX_ENTRIES = 2**27
+MAX_ENTRIES = 2**26
+MAX_TOTAL_ENTRIES = 2**29
 OLDEST_OPSET = 7
 _CHECKPOINTS = {".pt", ".pth", ".ckpt", ".pkl", ".pt2", ".safetensors"}
 
@@ -89,7 +90,6 @@ def limited(shape: Sequence[int]) -> list[int]:
 
 
 def tensor(proto: onnx.TensorProto) -> Tensor:
-    limited(proto.dims)
     try:
         return torch.from_numpy(np.array(numpy_helper.to_array(proto)))
     except (ValueError, TypeError, KeyError) as error:

@@ -45,6 +45,7 @@ def from_onnx(path: str | os.PathLike[str], input_shape: Shape | None) -> Networ
 
     def run(tracer: Tracer, sample: Tensor) -> Tensor | None:
         values: dict[str, Tensor | None] = {**weights, name: sample}
+        room = onnx_file.MAX_TOTAL_ENTRIES
         for position, node in enumerate(graph.node):
             tracer.graph.name = str(node.name or f"node {position}")
             try:
@@ -52,6 +53,10 @@ def from_onnx(path: str | os.PathLike[str], input_shape: Shape | None) -> Networ
             except Refused as error:
                 tracer.refuse(str(node.op_type), str(error))
                 results = [None] * len(node.output)
+            room -= sum(result.numel() for result in results if result is not None)
+            if room < 0:
+                limit = onnx_file.MAX_TOTAL_ENTRIES
+                raise FormatError(f"{path} computes more than the limit of {limit} entries")
             values.update(zip(node.output, results, strict=False))
         return _defined(graph.output[0].name, values)
 
@@ -61,7 +66,7 @@ def from_onnx(path: str | os.PathLike[str], input_shape: Shape | None) -> Networ
 
 
 def _batch_and_shape(declared: Any, given: Shape | None) -> tuple[int | None, Shape]:
-    """The size of the batch axis (None if it is free, 0 if there is none), and one input's shape."""
+    """The batch size (None if it is free, 0 if there is no such axis), and one input's shape."""
     sizes = [d.dim_value if d.dim_value > 0 else None for d in declared.shape.dim]
     if given is not None and not declared.HasField("shape"):
         sizes = [None, *given]

@@ -273,6 +273,14 @@ def gather(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
     return x[(slice(None),) * axis + (indices.flatten(),)].reshape(shape)
 
 
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, /, *, batch_dims: int = 0) -> Tensor:
+    if batch_dims:
+        raise Refused(f"it has batch_dims={batch_dims}")
+    limited([*indices.shape[:-1], *x.shape[indices.shape[-1] :]])
+    return x[indices.unbind(-1)]
+
+
 @operator("Slice")
 def sliced(x: Tensor, /, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     count = len(listed(starts))

@@ -41,7 +41,7 @@ class _Windows:
         if auto_pad.startswith("SAME"):
             axes = zip(self.sizes, self.strides, self.spans, strict=True)
             self.pads = [_halves(max(-n % s + span - s, 0), auto_pad) for n, s, span in axes]
-        limited([*x.shape[:2], *kernel, *self.padded()])
+        limited([*x.shape[:2], *self.padded()])
 
     def padded(self) -> list[int]:
         return [n + sum(sides) for n, sides in zip(self.sizes, self.pads, strict=True)]
@@ -136,6 +136,8 @@ def max_pool(
 ) -> Tensor:
     """`storage_order` concerns only the second output, which is refused."""
     at = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    steps = (n // s for n, s in zip(at.padded(), at.strides, strict=True))
+    limited([*x.shape[:2], *kernel_shape, *steps])
     function = F.max_pool2d if at.rank == 2 else F.max_pool1d
     if max(at.dilations) > 1:
         if any(before != after for before, after in at.pads):
@@ -251,13 +253,13 @@ def resize(
     extrapolation_value: float = 0.0,
     _opset: int,
 ) -> Tensor:
-    """`roi` and the last three attributes concern only modes that are refused."""
+    """`roi` and `extrapolation_value` concern only a mode that is refused."""
     transformation = coordinate_transformation_mode
     if _opset < 11:
         scales, transformation, nearest_mode = roi, "asymmetric", "floor"
         if min(listed(scales)) < 1:
             raise Refused("before opset 11, shrinking is not well defined")
-    if mode not in ("nearest", "linear") or transformation not in _COORDINATES:
+    if mode not in ("nearest", "linear", "cubic") or transformation not in _COORDINATES:
         raise Refused(f"its mode is {mode}, with {transformation} coordinates")
     if antialias or keep_aspect_ratio_policy != "stretch":
         raise Refused("it antialiases or keeps the aspect ratio")
@@ -269,13 +271,27 @@ def resize(
             continue
         limited([m, max(n, x.numel() // n)])
         at = torch.arange(m, dtype=torch.float32)
-        at = _COORDINATES[transformation](at, n, m, scale).clamp(0, n - 1)
+        at = _COORDINATES[transformation](at, n, m, scale)
         if mode == "nearest":
-            x = x.index_select(axis, _NEAREST[nearest_mode](at).long())
+            x = x.index_select(axis, _NEAREST[nearest_mode](at).long().clamp(0, n - 1))
         else:
-            weights = (1 - (at[:, None] - torch.arange(n)).abs()).relu().to(x.dtype)
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            weights = _interpolation(at, n, cubic, exclude_outside).to(x.dtype)
             x = F.linear(x.movedim(axis, -1), weights).movedim(-1, axis)
     return x
+
+
+def _interpolation(at: Tensor, n: int, cubic: float | None, exclude_outside: int) -> Tensor:
+    """The matrix that reads n entries at the positions `at`: linearly, or with Keys's cubic."""
+    if cubic is None:
+        return (1 - (at.clamp(0, n - 1)[:, None] - torch.arange(n)).abs()).relu()
+    taps = torch.arange(-2, n + 2)
+    d = (at[:, None] - taps).abs().clamp_max(2)
+    near, far = ((cubic + 2) * d - (cubic + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * cubic
+    weights = near.where(d <= 1, far)
+    if exclude_outside:
+        return weights[:, 2:-2] / weights[:, 2:-2].sum(1, keepdim=True)
+    return weights.new_zeros(len(at), n).index_add(1, taps.clamp(0, n - 1), weights)
 
 
 @operator("Upsample")

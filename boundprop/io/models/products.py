@@ -12,11 +12,26 @@ of the model's constants, and folds into the neighbouring layers.
 import math
 from collections import defaultdict
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from boundprop.io.models.elementwise import Operand, broadcast, scaled, value_first
+import torch
+from torch import Tensor
+
+from boundprop.io.models.elementwise import Operand, activated, broadcast, scaled, value_first
 from boundprop.io.models.graph import Graph, Opaque, Refused, Value, rule
-from boundprop.layers import GELU, Activation, Add, Clamp, Hardswish, Scale, Sigmoid, SiLU, Tanh
+from boundprop.io.models.linear import selected
+from boundprop.layers import (
+    GELU,
+    Activation,
+    Add,
+    Clamp,
+    Hardswish,
+    Scale,
+    Sigmoid,
+    SiLU,
+    Softplus,
+    Tanh,
+)
 
 _PRODUCT = Opaque("mul", "both factors depend on the input")
 _ERF = Opaque("erf")
@@ -61,6 +76,43 @@ def power(input: Operand, exponent: Operand) -> Value:
 @rule("erf special_erf")
 def erf(input: Value) -> Value:
     return input.settled().then(_ERF)
+
+
+@rule("gt greater")
+def greater(input: Operand, other: Operand) -> Value:
+    if not isinstance(input, Value) or input.graph.constant(other).numel() > 1:
+        raise Refused("")
+    return input.settled().then(Opaque("gt", threshold=float(input.graph.constant(other))))
+
+
+@rule("where")
+def where(condition: Any, input: Any, other: Any) -> Value:
+    """A fixed mask, or Softplus as torch exports it: where(b x > t, x, softplus(b x) / b)."""
+    if isinstance(input, Tensor) and input.dtype == torch.bool:
+        condition, input = input, condition
+    if isinstance(condition, Tensor) and condition.dtype == torch.bool:
+        return selected(condition, input, other)
+    operands = (condition, input, other)
+    aligned = all(isinstance(x, Value) and x.index.equal(condition.index) for x in operands)
+    if aligned and (layer := _softplus(input.graph, condition.node, input.node, other.node)):
+        return activated(input, layer)
+    raise Refused("it branches on a value that depends on the input")
+
+
+def _softplus(graph: Graph, condition: int, x: int, other: int) -> Softplus | None:
+    test = graph.opaque.get(condition)
+    if test is None or test.threshold is None:
+        return None
+    tested = _expanded(graph, graph.nodes[condition].inputs[0], x, _DEPTH)
+    terms = _expanded(graph, other, x, _DEPTH)
+    if set(tested) != {(1, None)} or len(terms) != 1:
+        return None
+    beta, (((n, gate), c),) = tested[1, None], terms.items()
+    if n or gate is None or gate.argument != ((1, beta),) or float(c) != float(1 / beta):
+        return None
+    smooth = gate.function
+    plain = type(smooth) is Softplus and (smooth.beta, smooth.threshold) == (1, math.inf)
+    return Softplus(float(beta), test.threshold) if plain else None
 
 
 def _times(x: Value, factor: float) -> Value:
@@ -120,6 +172,6 @@ def _activation(terms: _Polynomial) -> tuple[Activation, float, float] | None:
         if math.isclose(argument[3], 0.044715 * a * s * s, rel_tol=2**-22):
             return GELU("tanh"), s, 2 * float(c)
     if type(function) is Clamp and not plain and set(argument) == {0, 1}:
-        if function.low == 0 < function.high == 2 * argument[0]:
-            return Hardswish(), 6 * a / function.high, float(c) * function.high
+        centred = function.low == 0 < function.high == 2 * argument[0]
+        return (Hardswish(), 6 * a / function.high, float(c) * function.high) if centred else None
     return None

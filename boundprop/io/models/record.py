@@ -29,7 +29,7 @@ def record(
     given = tuple(range(len(input_shape)))
     for axes in [(1, 2, 0), given] if len(input_shape) == 3 else [given]:
         graph = Graph(sample, input_shape, axes, batched)
-        output, refusals = _traced(run, graph, sample.clone(), weights)
+        output, refusals = _traced(run, graph, sample, weights)
         if not graph.channels_last:
             break
     softmax: Any = None
@@ -38,8 +38,10 @@ def record(
         if last and last in SOFTMAXES.values() and output.whole:
             (logits,) = graph.nodes[output.node].inputs
             softmax, output = last.operation, Value(graph, logits, output.index)
-        opaque = (k for k in graph.ancestors(output.node) if k in graph.opaque)
-        refusals = [*((graph.nodes[k].name, graph.opaque[k]) for k in opaque), *refusals]
+    needed = list(graph.opaque) if output is None else graph.ancestors(output.node)
+    refusals = [
+        (graph.nodes[k].name, graph.opaque[k]) for k in needed if k in graph.opaque
+    ] + refusals
     if refusals:
         raise UnsupportedError(_listed(refusals))
     if output is None:
@@ -52,7 +54,7 @@ def _traced(
 ) -> tuple[Value | None, list[tuple[str, Opaque]]]:
     tracer = Tracer(graph, sample, weights)
     try:
-        output = run(tracer, sample)
+        output = run(tracer, tracer.sample)
     except BoundpropError:
         raise
     except Exception as error:

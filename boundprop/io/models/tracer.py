@@ -27,9 +27,9 @@ _COPIES = set(
     cuda positive pos""".split()  # noqa: SIM905
 )
 _BLIND = set(
-    """shape size dim ndim ndimension numel nelement len dtype device layout type stride is_cuda
+    """shape size dim ndim ndimension numel nelement len dtype device layout stride is_cuda
     is_cpu is_contiguous is_floating_point is_complex is_nested is_sparse is_quantized is_leaf
-    requires_grad grad_fn get_device repr format hash zeros_like ones_like full_like new_zeros
+    grad_fn get_device repr format hash zeros_like ones_like full_like new_zeros
     new_ones new_full new_tensor""".split()  # noqa: SIM905
 )
 _RANDOM = set(
@@ -44,13 +44,17 @@ class Tracer(TorchFunctionMode):
     """The values of the tensors that depend on `sample`.
 
     Attributes:
+        sample: The input to run the model on.
         refusals: What was refused outright, by the user's name for it.
         paused: While set, calls run unrecorded.
     """
 
-    def __init__(self, graph: Graph, sample: Tensor, frozen: Sequence[Tensor] = ()) -> None:
+    def __init__(self, graph: Graph, sample: Tensor, frozen: Sequence[Tensor]) -> None:
         """`frozen` are private copies of weights, which layers may share."""
         super().__init__()
+        self._leaf, self._differentiable = sample.clone().requires_grad_(), torch.is_grad_enabled()
+        with torch.enable_grad():
+            self.sample = sample = self._leaf.clone()
         self.graph, self.paused = graph, False
         self.refusals: list[tuple[str, Opaque]] = []
         self._frozen = {id(tensor) for tensor in frozen}
@@ -58,20 +62,32 @@ class Tracer(TorchFunctionMode):
         # Every result is kept alive, so that no id or address is used twice.
         self._kept = [sample]
         self._own = {_memory(sample)}
-        # For memory that was written in place, the tensors whose values are still right.
-        self._current: dict[int, set[int]] = {}
+        # For memory that depends on the input, the tensors on it whose values are known. A write
+        # in place leaves only the tensor that was written to.
+        self._current = {_memory(sample): {id(sample)}}
 
     def value(self, tensor: Tensor) -> Value | None:
         """The value of a tensor, or None for a constant."""
-        if self._current and id(tensor) not in self._current.get(_memory(tensor), {id(tensor)}):
-            stale = Opaque("a write in place", "it changed this tensor through another view")
+        if tensor.numel() and id(tensor) not in self._current.get(_memory(tensor), {id(tensor)}):
+            stale = Opaque("a view", "its memory was written through another tensor")
             return self._opaque(stale, [self.graph.input], tensor)
+        if id(tensor) not in self._values and self._unseen(tensor):
+            unseen = Opaque("compiled code", "TorchScript and extensions cannot be recorded")
+            return self._opaque(unseen, [self.graph.input], tensor)
         return self._values.get(id(tensor))
+
+    def _unseen(self, tensor: Tensor) -> bool:
+        """Whether autograd knows a path from the input to this tensor, though no call made it."""
+        if not tensor.grad_fn or id(tensor) in self._frozen or _memory(tensor) in self._own:
+            return False
+        options = {"retain_graph": True, "allow_unused": True}
+        (slope,) = torch.autograd.grad(tensor, self._leaf, torch.ones_like(tensor), **options)
+        return slope is not None
 
     def bind(self, tensor: Tensor, value: Value) -> None:
         self._values[id(tensor)] = value
         self._kept.append(tensor)
-        self._current.get(_memory(tensor), set()).add(id(tensor))
+        self._current.setdefault(_memory(tensor), set()).add(id(tensor))
 
     def refuse(self, operation: str, reason: str = "") -> None:
         self.refusals.append((self.graph.name, Opaque(operation, reason)))
@@ -91,22 +107,33 @@ class Tracer(TorchFunctionMode):
             self.refuse(name, reason)
             if given and name not in _RANDOM:
                 return given[0]
+        values = {id(t): value for t in given if (value := self.value(t)) is not None}
+        if name in _BLIND and not any(id(t) in values for t in given[1:]):
+            values = {}
+
+        def traced(tensor: Tensor) -> Value | Tensor:
+            return values.get(id(tensor)) or (
+                tensor if id(tensor) in self._frozen else tensor.clone()
+            )
+
+        # Constants are copied before the call, which may overwrite one.
+        with torch.set_grad_enabled(self._differentiable):
+            operands = _mapped(traced, (args, kwargs)) if values else None
+        if name in ("numpy", "array"):
+            args = [args[0].detach(), *args[1:]]
         result = func(*args, **kwargs)
         results = list(_tensors(target if result is None else result))
         self._own |= {_memory(t) for t in results} - {_memory(t) for t in given}
         self._kept += results
-        if name in _BLIND and not (results and name in _COPIES):
-            return result
-        values = {id(t): value for t in given if (value := self.value(t)) is not None}
-        if values and not results:
-            self.refuse(name, "Python reads a value that depends on the input")
-        elif values:
-            made = self._record(name, func, args, kwargs, values, results)
+        if operands and results:
+            made = self._record(name, func, *operands, results)
             if isinstance(target, Tensor) and made[0] is not values.get(id(target)):
                 self._current[_memory(target)] = set()
             for tensor, value in zip(results, made, strict=True):
                 if value is not None and tensor.numel():
                     self.bind(tensor, value)
+        elif operands and name not in _COPIES:
+            self.refuse(name, "Python reads a value that depends on the input")
         return result
 
     def _forbidden(self, name: str, args: Sequence[Any], kwargs: Any, target: Any) -> str:
@@ -125,32 +152,21 @@ class Tracer(TorchFunctionMode):
         return ""
 
     def _record(
-        self,
-        name: str,
-        func: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        values: dict[int, Value],
-        results: list[Tensor],
+        self, name: str, func: Any, args: Any, kwargs: Any, results: list[Tensor]
     ) -> Sequence[Value | None]:
         """The values of a call's results."""
-
-        def traced(tensor: Tensor) -> Value | Tensor:
-            if id(tensor) in values:
-                return values[id(tensor)]
-            return tensor if id(tensor) in self._frozen else tensor.clone()
-
         spellings = {"axis": "dim", "keepdims": "keepdim"}
         options = {spellings.get(k, k): v for k, v in kwargs.items() if k != "inplace"}
         try:
-            made = self._apply(name, func, _mapped(traced, args), _mapped(traced, options), results)
+            made = self._apply(name, func, args, options, results)
             made = made if isinstance(made, list | tuple) else [made]
             if any(v and v.shape != t.shape for v, t in zip(made, results, strict=True)):
                 raise Refused("this form of it is not supported")
             return made
         except (Refused, TypeError) as error:
             reason = str(error) if isinstance(error, Refused) else "its options are not supported"
-            return [self._opaque(Opaque(name, reason), [*values.values()], t) for t in results]
+            inputs = list(_leaves([args, kwargs], Value))
+            return [self._opaque(Opaque(name, reason), inputs, tensor) for tensor in results]
 
     def _apply(self, name: str, func: Any, args: Any, kwargs: Any, results: list[Tensor]) -> Any:
         if not args and "input" in kwargs:
