@@ -12,6 +12,8 @@ _EXPORTS = {
     "errors": "BoundpropError FormatError ModelError SpecError UnsupportedError",
     "results": "Counterexample Ranges Result Results Status",
     "network": "Network",
+    "verifier": "attack verify",
+    "search": "Branch",
     "domains": "Crown DeepPoly Domain Forward Interval",
     "bounding": "Bounds bounds",
     "attacks": "Annealing Attack PGD",

@@ -40,6 +40,10 @@ def in_ball(order):
     return lambda t: [cp.norm(t[live] / RADII[0].numpy()[live], order) <= 1, t[~live] == 0]
 
 
+def in_cut_ball(order):
+    return lambda t: [*in_ball(order)(t), t >= CUT.lower[0].numpy(), t <= CUT.upper[0].numpy()]
+
+
 def in_wedge(start, stop):
     def constraints(t):
         edges = [math.cos(a) * t[1] - math.sin(a) * t[0] for a in (start, stop)]
@@ -55,10 +59,15 @@ CONVEX = {
     "wedge": (sector((0, 2), (-0.3, 0.9)), in_wedge(-0.3, 0.9)),
     "wedge across pi": (sector((0, 2), (2.0, 4.5)), in_wedge(2.0, 4.5)),
 }
-REGIONS = {name: region for name, (region, _) in CONVEX.items()}
+CUT = Hyperbox(row(-0.2, 0, -1, -0.3, -1), row(0.1, 0.7, 1, 0.5, 0.05))
+CUT_BALLS = {
+    f"cut l{ball.order}": (ball(RADII, cut=CUT), in_cut_ball(ball.order))
+    for ball in (L1Ball, L2Ball)
+}
+PROJECTED = CONVEX | CUT_BALLS
+REGIONS = {name: region for name, (region, _) in PROJECTED.items()}
 REGIONS |= {f"sector {arc}": sector((0.5, 2), arc) for arc in ARCS}
 each_region = pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
-each_convex = pytest.mark.parametrize(("region", "constraints"), CONVEX.values(), ids=CONVEX)
 
 
 def copies(region, count):
@@ -71,7 +80,7 @@ def members(region, count=2000):
     return torch.cat([many.sample(torch.Generator()), many.project(2 * normal(count, region.size))])
 
 
-@each_convex
+@pytest.mark.parametrize(("region", "constraints"), CONVEX.values(), ids=CONVEX)
 def test_support_function_agrees_with_cvxpy(region, constraints):
     rows, t, g = normal(1, 6, region.size), cp.Variable(region.size), cp.Parameter(region.size)
     problem = cp.Problem(cp.Minimize(g @ t), constraints(t))
@@ -79,7 +88,7 @@ def test_support_function_agrees_with_cvxpy(region, constraints):
         assert found == pytest.approx(problem.solve(), abs=1e-6)
 
 
-@each_convex
+@pytest.mark.parametrize(("region", "constraints"), PROJECTED.values(), ids=PROJECTED)
 def test_projection_agrees_with_cvxpy(region, constraints):
     points = normal(6, region.size) * row(0.01, 0.3, 1, 1, 3, 10).T
     t, p = cp.Variable(region.size), cp.Parameter(region.size)
@@ -184,3 +193,23 @@ def test_pixel_balls_take_a_radius_for_each_image(noise, order):
     assert moved.flatten(1).norm(order, 1).tolist() == pytest.approx([0.1, 0.3])
     with pytest.raises(bp.SpecError, match="-1"):
         noise(-1)
+
+
+def test_ascent_in_a_cut_l1_ball_reaches_the_best_corner():
+    (region, constraints), gradient, t = CUT_BALLS["cut l1"], normal(1, 5), cp.Variable(5)
+    best = cp.Problem(cp.Maximize(gradient[0].numpy() @ t), constraints(t)).solve()
+    assert (region.ascent(gradient) * gradient).sum() == pytest.approx(best, abs=1e-6)
+
+
+@pytest.mark.parametrize("noise", [bp.L1, bp.L2])
+def test_a_leading_ball_holds_exactly_the_clipped_images(noise):
+    images, index = normal(20, 1, 3, 4).clamp(0, 1), torch.arange(20)
+    cut, whole = (
+        bp.Spec(images, None, noise(2), clip=clip).pipeline(images.device)
+        for clip in ((0, 1), None)
+    )
+    clipped = whole.apply(whole.region.project(normal(20, 12, seed=1)), index).clamp(0, 1)
+    members = cut.region.project((clipped - images).flatten(1))
+    assert cut.clips == [None] and torch.allclose(cut.apply(members, index), clipped)
+    extreme = cut.apply(cut.region.project(9 * normal(20, 12)), index)
+    assert extreme.min() == 0 and extreme.max() == 1

@@ -1,6 +1,7 @@
 """Balls |t / a| <= 1 around the origin, with a radius a for each axis.
 
 The least inner product with a row g is minus the dual norm of a g. An axis of radius 0 stays at 0.
+A ball may be cut by a box that holds the origin; `minima` is then still that of the whole ball.
 """
 
 from abc import abstractmethod
@@ -8,7 +9,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from boundprop.regions.region import Region
+from boundprop.regions.region import Hyperbox, Region
 from boundprop.rounding import gamma
 
 NEWTON_STEPS = 60
@@ -19,9 +20,12 @@ class Ball(Region):
 
     order: int
 
-    def __init__(self, radii: Tensor, inner: Tensor | None = None) -> None:
-        self.lower, self.upper = -radii, radii
-        self.inner = radii if inner is None else inner
+    def __init__(
+        self, radii: Tensor, inner: Tensor | None = None, cut: Hyperbox | None = None
+    ) -> None:
+        self.radii, self.inner, self.cut = radii, radii if inner is None else inner, cut
+        self.lower = -radii if cut is None else torch.maximum(-radii, cut.lower)
+        self.upper = radii if cut is None else torch.minimum(radii, cut.upper)
         self.width = self.size
 
     @abstractmethod
@@ -33,9 +37,20 @@ class Ball(Region):
         """N x P draws whose density depends only on their norm."""
 
     def project(self, points: Tensor) -> Tensor:
-        unit = self.inner.amax(1, keepdim=True)
-        points = ratio(points, unit) * (self.inner > 0)
-        nearest = self._nearest(points, ratio(self.inner, unit)) * unit
+        """An axis that the cut stops stays stopped, and leaves more of the norm to the others."""
+        nearest, stopped = (
+            self._onto(points, self.inner),
+            torch.zeros_like(points, dtype=torch.bool),
+        )
+        while self.cut is not None:
+            held = self.cut.project(nearest)
+            beyond = (held - nearest).abs() > 0
+            if not beyond.any():
+                break
+            stopped |= beyond
+            spent = self._norm(ratio(held * stopped, self.inner)) ** self.order
+            rest = self.inner * ~stopped * (1 - spent).clamp_min(0) ** (1 / self.order)
+            nearest = torch.where(stopped, held, self._onto(points, rest))
         excess = self._norm(ratio(nearest, self.inner)) * (1 + self._roundoff)
         return nearest / excess.clamp_min(1)
 
@@ -47,8 +62,16 @@ class Ball(Region):
 
     def misses(self, lower: Tensor, upper: Tensor) -> Tensor:
         nearest = torch.maximum(lower, -upper).clamp_min(0)
-        beyond = self._norm(ratio(nearest, self.upper))[:, 0] > 1 + self._roundoff
+        beyond = self._norm(ratio(nearest, self.radii))[:, 0] > 1 + self._roundoff
         return super().misses(lower, upper) | beyond
+
+    def _onto(self, points: Tensor, radii: Tensor) -> Tensor:
+        unit = radii.amax(1, keepdim=True)
+        return self._nearest(ratio(points, unit) * (radii > 0), ratio(radii, unit)) * unit
+
+    def _room(self, gradient: Tensor) -> Tensor:
+        """How far from the origin each axis can go, in the gradient's direction."""
+        return torch.where(gradient > 0, self.upper, -self.lower)
 
     @property
     def _roundoff(self) -> float:
@@ -62,13 +85,13 @@ class L2Ball(Ball):
     order = 2
 
     def minima(self, rows: Tensor) -> Tensor:
-        scaled = rows * self.upper[:, None].to(rows)
+        scaled = rows * self.radii[:, None].to(rows)
         underflow = self.size * torch.finfo(rows.dtype).tiny
         return -(scaled.square().sum(-1, keepdim=True) + underflow).sqrt()
 
     def ascent(self, gradient: Tensor) -> Tensor:
-        scaled = gradient * self.upper
-        return self.upper * ratio(scaled, self._norm(scaled))
+        scaled = gradient * self.radii * (self._room(gradient) > 0)
+        return self.radii * ratio(scaled, self._norm(scaled))
 
     def _nearest(self, points: Tensor, radii: Tensor) -> Tensor:
         """It is p a^2 / (a^2 + m), for the multiplier m >= 0 that puts it on the surface.
@@ -94,12 +117,14 @@ class L1Ball(Ball):
     order = 1
 
     def minima(self, rows: Tensor) -> Tensor:
-        return -(rows.abs() * self.upper[:, None].to(rows)).amax(-1, keepdim=True)
+        return -(rows.abs() * self.radii[:, None].to(rows)).amax(-1, keepdim=True)
 
     def ascent(self, gradient: Tensor) -> Tensor:
-        best = (gradient.abs() * self.upper).argmax(1, keepdim=True)
-        corner = (gradient.sign() * self.upper).gather(1, best)
-        return corner.new_zeros(gradient.shape).scatter(1, best, corner)
+        """The best corner: the steepest axes in turn go as far as they can."""
+        order = (gradient.abs() * self.radii).argsort(1, descending=True)
+        wanted = ratio(self._room(gradient), self.radii).gather(1, order)
+        shares = torch.minimum(wanted, (1 - wanted.cumsum(1) + wanted).clamp_min(0))
+        return shares.scatter(1, order, shares) * self.radii * gradient.sign()
 
     def _nearest(self, points: Tensor, radii: Tensor) -> Tensor:
         """It shrinks each |p| by m / a. Axes drop to 0 in the order of |p| a."""

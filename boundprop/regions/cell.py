@@ -94,5 +94,5 @@ class Cell:
         by_region = region.minima(rows) - region.grouped(rows * centre[:, None])
         best = torch.maximum(by_box, by_region)
         shift = (size @ (centre.abs() + floor(dtype))[..., None])[..., 0]
-        room = gamma(region.size + region.width + 24, dtype) * (best.abs().sum(-1) + 2 * shift)
+        room = gamma(best.shape[-1] + region.width + 24, dtype) * (best.abs().sum(-1) + 2 * shift)
         return best.sum(-1) - room - floor(dtype)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from boundprop.regions import Hyperbox
 from boundprop.regions.balls import Ball, L1Ball, L2Ball
+from boundprop.rounding import sum_down, sum_up
 from boundprop.specs import checks
 from boundprop.specs.perturbation import Context, Perturbation, Step
 from boundprop.specs.pixel import Noise, per_pixel
@@ -18,8 +20,16 @@ class _Norm(Perturbation):
         checks.non_negative("eps", self.eps)
 
     def bind(self, context: Context) -> Step:
-        radii = per_pixel("eps", self.eps, context.images)
-        return Noise(self.ball(radii), tuple(context.images.shape[1:]))
+        """Clipping only shortens the noise, so on known images the clip is a cut of the ball."""
+        radii, cut = per_pixel("eps", self.eps, context.images), None
+        if context.first and context.clip is not None:
+            back = -context.images.detach().flatten(1)
+            low, high = (back.new_tensor(end) for end in context.clip)
+            inner = sum_up(back, low), sum_down(back, high)
+            cut = Hyperbox(sum_down(back, low), sum_up(back, high), inner)
+        noise = Noise(self.ball(radii, cut=cut), tuple(context.images.shape[1:]))
+        noise.keeps_range = cut is not None
+        return noise
 
 
 class L2(_Norm):

@@ -19,7 +19,7 @@ from boundprop.specs.frequency.coefficients import Coefficients, Merged, Real
 from boundprop.specs.frequency.sectors import Conjugate, check_sector
 from boundprop.specs.frequency.waves import FOLDED, Broadcast, CosineWaves, FourierWaves, Waves
 from boundprop.specs.mapping import run
-from boundprop.specs.perturbation import Additive, Context, Perturbation, Relaxation, Step
+from boundprop.specs.perturbation import NARROW, Additive, Context, Perturbation, Relaxation, Step
 
 FULL_TURN = (-math.pi, math.pi)
 LARGEST_GRID = 2**26
@@ -40,7 +40,7 @@ class Field(Step):
     def delta(self, parameters: Enclosure, index: Tensor) -> Enclosure:
         """With no generators, the box of parameters forgets the region, which `reach` restores."""
         delta = run(self.encoder, parameters)
-        if self.narrow and parameters.parameters:
+        if self.narrow:
             return delta
         reach = round_up(self.reach[index], delta.dtype).view(-1, 1, 1, 1)
         lower, upper = (end.clamp(-reach, reach) for end in delta.bounds())
@@ -59,10 +59,21 @@ class Added(Field, Additive):
         return images + self.delta(parameters, index)
 
 
-class Multiplied(Field):
-    """x (1 + delta)."""
+class Bilinear(Step):
+    """A product of the image and the parameters, which is affine in them for a known image.
+
+    No layer of the IR stands for it, so only generators keep its pixels related. It gets more.
+    """
 
     exact = True
+
+    @property
+    def narrow(self) -> bool:
+        return self.region.size <= 4 * NARROW
+
+
+class Multiplied(Field, Bilinear):
+    """x (1 + delta)."""
 
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
         return torch.addcmul(images, images, run(self.encoder, parameters))

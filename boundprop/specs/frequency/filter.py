@@ -15,17 +15,15 @@ from boundprop.enclosure import Enclosure
 from boundprop.layers import Scale
 from boundprop.specs import checks
 from boundprop.specs.frequency.bands import check_band, picture
-from boundprop.specs.frequency.fields import CHANNELS
+from boundprop.specs.frequency.fields import CHANNELS, Bilinear
 from boundprop.specs.frequency.sectors import Conjugate, check_sector
 from boundprop.specs.frequency.waves import FourierWaves, picking
 from boundprop.specs.mapping import Values, run
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
 
-class Filtering(Step):
+class Filtering(Bilinear):
     """With f - 1 = u + i v and X = a + i b, cosines weigh u a - v b, and sines u b + v a."""
-
-    exact = True
 
     def __init__(self, factors: Conjugate, channels: int) -> None:
         self.factors, self.region = factors, factors.region
