@@ -149,6 +149,14 @@ def test_pixel_eps_is_attained_and_not_exceeded(size, band, r):
             assert 0.1 <= reach(changed, size) <= 0.1 + 1e-12
 
 
+@pytest.mark.parametrize(("radius", "gap"), [(9, 1e-11), (17, 1e-4), (99, 1e-11)])
+def test_pixel_eps_of_a_wide_cropped_ball_is_bracketed(radius, gap):
+    fourier = bp.Fourier(bp.lowpass(radius), pixel_eps=1, norm="l2", resolution=3)
+    region, matrix = lowered(fourier, (13, 12))
+    inner, outer = (torch.linalg.matrix_norm(matrix * a, 2) for a in (region.inner, region.upper))
+    assert 1 - gap < inner <= 1 <= outer < 1 + gap
+
+
 def test_counterexamples_stay_within_pixel_eps():
     region, _ = lowered(bp.Fourier(bp.lowpass(2), pixel_eps=0.1), (8, 8))
     corner = region.project(torch.tensor([[1.0] * 5 + [0.0] * 4], dtype=torch.float64))

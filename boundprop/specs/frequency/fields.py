@@ -114,7 +114,9 @@ class _Band(Perturbation):
     def _planes(self, images: Tensor) -> int:
         return 1 if self.channels == "shared" else images.shape[1]
 
-    def _radii(self, waves: Waves, images: Tensor, reach: Callable[[Any, str], float]) -> Pair:
+    def _radii(
+        self, waves: Waves, images: Tensor, reach: Callable[[Any, str], tuple[float, float]]
+    ) -> Pair:
         """Each coefficient's radius, rounded up and rounded down."""
         count, planes = len(images), self._planes(images)
         if self.pixel_eps is None:
@@ -123,9 +125,10 @@ class _Band(Perturbation):
         pixel_eps = checks.finite("pixel_eps", self.pixel_eps).to(images).view(-1, 1, 1)
         if len(pixel_eps) not in (1, count):
             raise SpecError(f"pixel_eps has {len(pixel_eps)} values for {count} images")
-        eps = (pixel_eps / reach(waves, self.norm)).expand(-1, planes, len(waves.frequencies))
+        eps = pixel_eps.expand(-1, planes, len(waves.frequencies))
+        least, most = reach(waves, self.norm)
         slack = gamma(len(waves) + math.prod(waves.size) + FOLDED, torch.float64)
-        return eps * (1 + slack), eps * (1 - slack)
+        return eps * ((1 + slack) / least), eps * ((1 - slack) / most)
 
 
 @dataclass(frozen=True, eq=False)

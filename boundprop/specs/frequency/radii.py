@@ -7,54 +7,66 @@ With every radius 1, and d coefficients:
     Fourier, ball    2-norm     the matrix's 2-norm, which is sqrt(H W) on most bands  (Theorem 2)
     Cosine, ball     2-norm     1                                                      (Theorem 3)
     Cosine, boxes    max-norm   the greatest 1-norm of a row                           (Theorem 4)
+
+Each reach comes as a lower and an upper bound, which are equal wherever it can be computed.
 """
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from boundprop.specs.frequency.waves import CosineWaves, FourierWaves, Waves
+from boundprop.regions.balls import ratio
+from boundprop.specs.frequency.waves import CosineWaves, FourierWaves
 from boundprop.specs.mapping import run
-from boundprop.specs.perturbation import NARROW
 
 CHUNK = 2**20  # entries of the matrix that exist at one time
+DENSE = 1024  # the most waves whose Gram matrix is formed
+KRYLOV = 48  # the directions tried beyond that
 
 
-def fourier_reach(waves: FourierWaves, norm: str) -> float:
+def fourier_reach(waves: FourierWaves, norm: str) -> tuple[float, float]:
+    pixels, merged = math.prod(waves.size), waves.multiplicity
     if norm == "amplitude":
-        return len(waves.frequencies)
-    merged = waves.multiplicity
-    if norm == "box":
-        pixels, step = math.prod(waves.size), max(1, CHUNK // len(waves))
+        reach = float(len(waves.frequencies))
+    elif norm == "box":
+        step = max(1, CHUNK // len(waves))
         rows = (waves.matrix(slice(first, first + step)) for first in range(0, pixels, step))
-        return max(float((chunk.abs() @ merged).max()) for chunk in rows)
-    if waves.grid != waves.size:
-        return _two_norm(waves, merged.sqrt())
-    # The waves are orthogonal, and a lone frequency puts half its energy in the imaginary part.
-    return math.sqrt(math.prod(waves.size) / (1 if waves.reals or waves.paired.any() else 2))
+        reach = max(float((chunk.abs() @ merged).max()) for chunk in rows)
+    else:
+        # Waves are orthogonal on the whole grid. A lone one's energy is half imaginary.
+        reach = math.sqrt(math.prod(waves.grid) / (1 if waves.reals or waves.paired.any() else 2))
+        if waves.grid != waves.size:
+            return _cropped_norm(waves, reach)
+    return reach, reach
 
 
-def cosine_reach(waves: CosineWaves, norm: str) -> float:
-    if norm == "l2":
-        return 1.0
+def cosine_reach(waves: CosineWaves, norm: str) -> tuple[float, float]:
     down, along = waves.factors(*waves.axes)
-    return float((down.abs() @ waves.mask.double() @ along.abs().T).max())
+    reach = 1.0 if norm == "l2" else float((down.abs() @ waves.mask.double() @ along.abs().T).max())
+    return reach, reach
 
 
-def _two_norm(waves: Waves, scale: Tensor) -> float:
-    """The greatest singular value of the matrix with its columns scaled."""
-    if len(waves) <= NARROW:
-        return float(torch.linalg.matrix_norm(waves.matrix() * scale, 2))
-    from scipy.sparse.linalg import LinearOperator, eigsh
+def _cropped_norm(waves: FourierWaves, whole: float) -> tuple[float, float]:
+    """The 2-norm of the matrix, when the image is a corner of a grid on which it is `whole`.
 
-    layers = [*waves.synthesis(1), *waves.analysis(1)]
+    A wide band can put nearly all its energy in that corner, and Lanczos's method finds how.
+    """
+    scale, layers = waves.multiplicity.sqrt(), [*waves.synthesis(1), *waves.analysis(1)]
 
-    def gram(weights: np.ndarray) -> np.ndarray:
-        scaled = torch.from_numpy(weights).to(scale).view(1, 1, -1) * scale
-        return (run(layers, scaled) * scale).flatten().cpu().numpy()
+    def gram(rows: Tensor) -> Tensor:
+        parts = (rows * scale)[:, None].split(max(1, CHUNK // math.prod(waves.size)))
+        return torch.cat([run(layers, part)[:, 0] for part in parts]) * scale
 
-    operator = LinearOperator((len(waves), len(waves)), gram, dtype=np.float64)
-    start = np.random.default_rng(0).standard_normal(len(waves))
-    return math.sqrt(eigsh(operator, 1, which="LA", v0=start, return_eigenvectors=False)[0])
+    if len(waves) <= DENSE:
+        exact = math.sqrt(torch.linalg.eigvalsh(gram(torch.ones_like(scale).diag()))[-1])
+        return exact, exact
+    basis = torch.randn(1, len(waves), generator=torch.Generator().manual_seed(0), device="cpu")
+    basis = ratio(basis, basis.norm()).to(scale)
+    for _ in range(KRYLOV):
+        new = gram(basis[-1:])
+        for _ in range(2):
+            new = new - new @ basis.T @ basis
+        basis = torch.cat([basis, ratio(new, new.norm())])
+    basis = torch.linalg.qr(basis.T).Q.T
+    return math.sqrt(torch.linalg.eigvalsh(gram(basis) @ basis.T)[-1]), whole
