@@ -73,6 +73,10 @@ class Step(ABC):
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
         """One member's P parameters, by name and in the user's units."""
 
+    def neutral(self, index: Tensor) -> Tensor:
+        """The B x P parameters that change nothing, whether or not the region holds them."""
+        return self.region.lower.new_zeros(len(index), self.region.size)
+
     def grain(self) -> Tensor | None:
         """P widths beyond which `enclose` is too loose to be worth a try, if there are such."""
         return None

@@ -32,6 +32,11 @@ class Pipeline:
             images = images if clip is None else clip(images)
         return images
 
+    def mildest(self, index: Tensor) -> Tensor:
+        """The members closest to no change at all: B x P."""
+        neutral = torch.cat([step.neutral(index) for step in self.steps], 1)
+        return self.region[index].project(neutral)
+
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
         """One member's parameters by name. A name that recurs gets a number."""
         named: dict[str, Any] = {}
@@ -51,14 +56,14 @@ class Pipeline:
             for step, low, high in boxes
         ]
 
-    def parameters(self, cells: Sequence[Cell], carry: bool = True) -> list[Enclosure]:
-        """Each step's parameters as an enclosure. With `carry`, narrow steps get generators."""
-        carried = [carry and step.narrow for step in self.steps]
-        radii = [cell.radius for cell, own in zip(cells, carried, strict=True) if own]
+    def parameters(self, cells: Sequence[Cell]) -> list[Enclosure]:
+        """Each step's parameters as an enclosure: generators if it is narrow, else intervals."""
+        pairs = list(zip(self.steps, cells, strict=True))
+        radii = [cell.radius for step, cell in pairs if step.narrow]
         radius = torch.cat([cells[0].radius[:, :0], *radii], 1).to(cells[0].centre.dtype)
         enclosures, first = [], 0
-        for cell, own in zip(cells, carried, strict=True):
-            if own:
+        for step, cell in pairs:
+            if step.narrow:
                 enclosures.append(of_parameters(cell.centre, first, radius))
                 first += cell.centre.shape[1]
             else:
@@ -66,11 +71,15 @@ class Pipeline:
         return enclosures
 
     def enclose(
-        self, index: Tensor, parameters: Sequence[Enclosure], relaxation: Relaxation
+        self,
+        index: Tensor,
+        parameters: Sequence[Enclosure],
+        relaxation: Relaxation,
+        steps: int | None = None,
     ) -> Enclosure:
-        """The image after as many steps as there are `parameters`, before the last one's clip."""
+        """The image after all steps or the first few, before the last one's clip."""
         images = Enclosure.constant(self.images[index], parameters[0].radius)
-        for k, part in enumerate(parameters):
+        for k, part in enumerate(parameters[:steps]):
             if k and (clip := self.clips[k - 1]) is not None:
                 images = images.through(clip)
             images = self.steps[k].enclose(images, part, index, relaxation)

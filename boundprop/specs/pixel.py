@@ -59,7 +59,7 @@ class Pixels(Step):
                 )
             ends = [end.clamp(low, high) for end in ends]
         self.shape = tuple(context.images.shape[1:])
-        self.fixed, self.varying = ends[0], None
+        self.images, self.fixed, self.varying = context.images.flatten(1), ends[0], None
         varying = (ends[0] < ends[1]).any(0).nonzero()[:, 0]
         if len(varying) <= NARROW < box.size:
             self.varying = varying if len(varying) else varying.new_zeros(1)
@@ -81,6 +81,9 @@ class Pixels(Step):
 
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
         return {"pixels": self._placed(self.fixed[index, None], parameters[None])[0]}
+
+    def neutral(self, index: Tensor) -> Tensor:
+        return self.images[index] if self.varying is None else self.images[index][:, self.varying]
 
     def _placed(self, fixed: Tensor, parameters: Tensor) -> Tensor:
         flat = parameters if self.varying is None else fixed.index_copy(1, self.varying, parameters)

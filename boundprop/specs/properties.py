@@ -28,8 +28,12 @@ class Clauses:
     weight: Tensor  # N x C x K x outputs
     bias: Tensor  # N x C x K
 
-    def __getitem__(self, index: Tensor | slice) -> "Clauses":
+    def __getitem__(self, index: Any) -> "Clauses":
         return Clauses(self.weight[index], self.bias[index])
+
+    def with_negations(self) -> "Clauses":
+        """These clauses, and then the same with every row negated."""
+        return Clauses(*(torch.cat([x, -x], 1) for x in (self.weight, self.bias)))
 
     def values(self, outputs: Tensor) -> Tensor:
         """Every row's value: N x outputs gives N x C x K."""

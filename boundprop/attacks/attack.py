@@ -1,0 +1,68 @@
+"""The interface of an attack: a search in parameter space for a small margin."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from boundprop.specs.task import Task
+
+# The activations of one batch of points, in numbers.
+_BATCH_ENTRIES = 2**22
+
+
+class Objective:
+    """The margins of B inputs as a function of their parameters. It remembers the worst points.
+
+    Attributes:
+        region: The B inputs' parameter sets.
+        points: B x P. For each input, the member with the smallest margin so far.
+        margin: B. That margin, as the IR computes it. Only a replay makes it a counterexample.
+    """
+
+    def __init__(self, task: Task, index: Tensor, start: Tensor, deadline: float) -> None:
+        self.task, self.index, self.deadline = task, index, deadline
+        self.region = task.pipeline.region[index]
+        self.points, self.margin = start, start.new_full((len(index),), math.inf)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """Each clause's margin at B members: B x C, differentiable."""
+        margins = self.task.margins(points.to(self.task.dtype), self.index)
+        least = margins.detach().amin(1).double()
+        better = least < self.margin
+        self.margin = torch.where(better, least, self.margin)
+        self.points = torch.where(better[:, None], points.detach(), self.points)
+        return margins
+
+    @property
+    def finished(self) -> bool:
+        return time.perf_counter() > self.deadline or bool((self.margin < 0).all())
+
+
+class Attack(ABC):
+    """An immutable object that owns its options."""
+
+    @abstractmethod
+    def descend(self, objective: Objective, generator: torch.Generator) -> None:
+        """Evaluate promising members, from `objective.points` on, until `objective.finished`."""
+
+    def run(
+        self, task: Task, index: Tensor, start: Tensor, generator: torch.Generator, deadline: float
+    ) -> tuple[Tensor, Tensor]:
+        """The worst member found for each of the inputs `index`, and its margin."""
+        points, margins = [], []
+        for part in batches(task, len(index)):
+            objective = Objective(task, index[part], start[part], deadline)
+            self.descend(objective, generator)
+            points.append(objective.region.project(objective.points))
+            margins.append(objective.margin)
+        return torch.cat(points), torch.cat(margins)
+
+
+def batches(task: Task, count: int) -> Iterator[slice]:
+    """Slices of `count` points that are small enough to run through the network at once."""
+    step = max(_BATCH_ENTRIES // sum(node.size for node in task.network.nodes), 1)
+    return (slice(first, first + step) for first in range(0, count, step))

@@ -1,0 +1,33 @@
+"""Sound bounds on a property's rows over batches of subproblems."""
+
+from boundprop.domains.chunks import in_chunks, out_of_memory
+from boundprop.domains.domain import (
+    Bound,
+    Crown,
+    DeepPoly,
+    Domain,
+    Forward,
+    Interval,
+    Request,
+    State,
+    named,
+)
+from boundprop.domains.graph import Graph
+from boundprop.domains.sweep import Boxes, OutOfTime
+
+__all__ = [
+    "Bound",
+    "Boxes",
+    "Crown",
+    "DeepPoly",
+    "Domain",
+    "Forward",
+    "Graph",
+    "Interval",
+    "OutOfTime",
+    "Request",
+    "State",
+    "in_chunks",
+    "named",
+    "out_of_memory",
+]

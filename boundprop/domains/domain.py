@@ -1,0 +1,275 @@
+"""The domains: policies over one forward pass and one back-substitution."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from boundprop.domains.backward import Substitution
+from boundprop.domains.graph import Graph
+from boundprop.domains.rows import Packing, Rows
+from boundprop.domains.sweep import Boxes, Ends, Sweep, total
+from boundprop.rounding import Precision, gamma, proved, round_down, round_up
+from boundprop.specs import checks
+from boundprop.specs.perturbation import Relaxation
+from boundprop.specs.properties import Clauses
+
+# Tensors that are stacked by subproblem, by name and node: "lower" and "upper" bound the input of
+# each activation.
+State = dict[tuple[str, int], Tensor]
+
+# On a processor, chunks that stay in its cache are the fastest.
+_CPU_MEMORY = 2**26
+# How many tensors a bound keeps of each node, and of the rows on their way back.
+_NODE_COPIES, _ROW_COPIES = 8, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What to bound, beyond the subproblems themselves.
+
+    Attributes:
+        goal: B x C. A clause whose bound exceeds its goal needs no more work. None has no goal.
+        state: What a parent's bound handed down.
+        deadline: On `time.perf_counter`. Past it, `OutOfTime` is raised.
+        coefficients, layers: Whether to return those.
+    """
+
+    precision: Precision = field(default_factory=Precision)
+    relaxation: Relaxation = "lp"
+    goal: Tensor | None = None
+    state: State = field(default_factory=dict)
+    deadline: float = math.inf
+    coefficients: bool = False
+    layers: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """For B subproblems and R = C K rows: row >= offset + coefficients (t - t0) >= lower.
+
+    `lower` is sound and never NaN. `centre` is each row's value at the centre of the output's
+    enclosure: an estimate, not a bound.
+    """
+
+    lower: Tensor
+    offset: Tensor
+    coefficients: Tensor | None
+    centre: Tensor
+    sweep: Sweep
+
+    @property
+    def ceiling(self) -> Tensor:
+        """An estimate of each row's largest value: the mirror image of `lower`."""
+        return 2 * self.centre - self.lower
+
+    @property
+    def centres(self) -> Tensor:
+        """t0: B x P, in float64."""
+        return torch.cat([cell.centre for cell in self.sweep.cells], 1).double()
+
+
+@dataclass(frozen=True)
+class Domain:
+    """Options that every domain has.
+
+    Attributes:
+        relaxation: How to enclose a warp: "lp", "closed" or "interval". By default, one bound over
+            a range takes DeepG's LP and the search takes the closed form.
+        memory: The bytes that one chunk should keep to, or None to suit the device.
+    """
+
+    _: KW_ONLY
+    relaxation: Relaxation | None = None
+    memory: int | None = None
+
+    substitutes: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.relaxation is not None:
+            checks.one_of("relaxation", self.relaxation, ("lp", "closed", "interval"))
+        if self.memory is not None:
+            checks.whole("memory", self.memory, 1)
+
+    @property
+    def carries(self) -> bool:
+        """Whether the forward pass carries generators, or else intervals."""
+        return False
+
+    @property
+    def refines(self) -> bool:
+        """Whether unstable neurons are substituted back."""
+        return False
+
+    def chunk(self, graph: Graph, precision: Precision) -> int:
+        """How many subproblems to bound at once."""
+        d = sum(step.region.size for step in graph.pipeline.steps if step.narrow) * self.carries
+        sizes = [node.size for node in graph.nodes]
+        entries = _NODE_COPIES * sum(sizes) // 2 + 3 * d * max(sizes)
+        return max(self._memory(graph) // (entries * precision.dtype.itemsize), 1)
+
+    def bound(self, graph: Graph, boxes: Boxes, clauses: Clauses, request: Request) -> Bound:
+        """Bound the rows of B sets of clauses, each on its subproblem."""
+        sweep = Sweep(
+            graph, boxes, request.precision, self.relaxation or request.relaxation, request.deadline
+        )
+        entries = self._memory(graph) // (_ROW_COPIES * sweep.dtype.itemsize)
+        back = Substitution(sweep, graph.stops, entries)
+
+        def tighten(k: int, bounds: Ends) -> Ends:
+            if request.state:
+                bounds = _meet(bounds, (request.state["lower", k], request.state["upper", k]))
+            exact = graph.forward_is_exact(graph.nodes[k].inputs[0], self.carries)
+            return back.tightened(k, bounds) if self.refines and not exact else bounds
+
+        tightens = self.refines or bool(request.state)
+        sweep.run(self.carries, tighten if tightens else None, request.layers)
+
+        back = replace(back, keep=request.coefficients)
+        margins = Margins(sweep, clauses)
+        bound = margins.bound(replace(back, stops={graph.last}))
+        if not self.substitutes:
+            return bound
+        stops = graph.stops - graph.wide_stops if request.coefficients else graph.stops
+        return margins.improve(bound, replace(back, stops=stops), request.goal)
+
+    def state(self, bound: Bound) -> State:
+        """What is worth handing down to the subproblems' children."""
+        if not self.refines:
+            return {}
+        state = {}
+        for k, (lower, upper) in bound.sweep.ranges.items():
+            unbounded = torch.full_like(lower, math.inf)
+            state["lower", k], state["upper", k] = _meet((lower, upper), (-unbounded, unbounded))
+        return state
+
+    def _memory(self, graph: Graph) -> int:
+        device = graph.task.device
+        if self.memory is None and device.type == "cuda":
+            return torch.cuda.get_device_properties(device).total_memory // 16
+        return self.memory or _CPU_MEMORY
+
+
+def _meet(bounds: Ends, known: Ends) -> Ends:
+    lower, upper = bounds
+    overflowed = (upper - lower).isnan()
+    lower = torch.fmax(lower.masked_fill(overflowed, -math.inf), round_down(known[0], lower.dtype))
+    return lower, torch.fmin(
+        upper.masked_fill(overflowed, math.inf), round_up(known[1], upper.dtype)
+    )
+
+
+class Margins:
+    """The property's rows over a sweep's output, and their values at its centre."""
+
+    def __init__(self, sweep: Sweep, clauses: Clauses) -> None:
+        self.sweep, output = sweep, sweep.extents[sweep.graph.output]
+        self.clause_size = clauses.bias.shape[2]
+        weight, bias = clauses.weight.flatten(1, 2), clauses.bias.flatten(1)
+        self.rows = weight.to(sweep.dtype)
+        self.centre = (weight @ output.centre.double()[..., None])[..., 0] + bias
+
+        # The rows' own rounding, to float64 and then to the working format, and that of the sum.
+        exact = gamma(weight.shape[2] + 4, torch.float64)
+        size = (output.size.double() * exact)[..., None]
+        deviation = output.deviation.double()[..., None]
+        room = (
+            weight.abs() @ (size + deviation * exact) + (weight - self.rows).abs() @ deviation * 2
+        )
+        self.base = self.centre - room[..., 0] - bias.abs() * exact
+
+    def bound(self, substitution: Substitution) -> Bound:
+        graph = self.sweep.graph
+        found = substitution({graph.output: Rows(self.rows, graph.nodes[-1].shape)})
+        lower, offset = self.shifted(self.base, found.lower), self.shifted(self.base, found.offset)
+        return Bound(lower, offset, found.coefficients, self.centre, self.sweep)
+
+    def improve(self, bound: Bound, substitution: Substitution, goal: Tensor | None) -> Bound:
+        """`bound`, with the rows of every clause that is short of its goal bounded again."""
+        if goal is None:
+            again = self.bound(substitution)
+            return replace(again, lower=torch.maximum(again.lower, bound.lower))
+        short = bound.lower.unflatten(1, (-1, self.clause_size)).amax(2) <= goal
+        if not short.any():
+            return bound
+        packing, graph = Packing.of(short.repeat_interleave(self.clause_size, 1)), self.sweep.graph
+        at = packing.place, packing.item
+        rows = Rows(packing.pack(self.rows[at]), graph.nodes[-1].shape, packing.places)
+        found = substitution({graph.output: rows})
+        lower = self.shifted(self.base[at], packing.unpack(found.lower))
+        offset = self.shifted(self.base[at], packing.unpack(found.offset))
+        coefficients = bound.coefficients
+        if coefficients is not None and found.coefficients is not None:
+            coefficients = coefficients.index_put(at, packing.unpack(found.coefficients))
+        lower = bound.lower.index_put(at, torch.maximum(lower, bound.lower[at]))
+        return Bound(
+            lower, bound.offset.index_put(at, offset), coefficients, self.centre, self.sweep
+        )
+
+    @staticmethod
+    def shifted(base: Tensor, deviation: Tensor) -> Tensor:
+        return proved(total([base, deviation.double()]))
+
+
+@dataclass(frozen=True)
+class Interval(Domain):
+    """Interval propagation, with the margin rows folded into the last layer."""
+
+
+@dataclass(frozen=True)
+class Forward(Domain):
+    """Affine forms in the parameters, carried forward: d + 2 passes for d parameters."""
+
+    @property
+    def carries(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class DeepPoly(Domain):
+    """Lines of least area. Every layer is substituted back to the input, and met with intervals."""
+
+    substitutes = True
+
+    @property
+    def refines(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Crown(Domain):
+    """Back-substitution of the margins.
+
+    Attributes:
+        intermediate: Where the neurons' bounds come from: "interval" (CROWN-IBP), "forward"
+            (forward + backward), or "crown", which substitutes back those that the forward form
+            leaves unstable.
+    """
+
+    intermediate: Literal["interval", "forward", "crown"] = "crown"
+
+    substitutes = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.one_of("intermediate", self.intermediate, ("interval", "forward", "crown"))
+
+    @property
+    def carries(self) -> bool:
+        return self.intermediate != "interval"
+
+    @property
+    def refines(self) -> bool:
+        return self.intermediate == "crown"
+
+
+_NAMED = {"interval": Interval, "forward": Forward, "deeppoly": DeepPoly, "crown": Crown}
+
+
+def named(domain: str | Domain) -> Domain:
+    if isinstance(domain, Domain):
+        return domain
+    checks.one_of("domain", domain, _NAMED)
+    return _NAMED[domain]()

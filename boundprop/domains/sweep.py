@@ -1,0 +1,295 @@
+"""The forward pass over B subproblems, and the record of it that back-substitution reads.
+
+Back-substitution works with each node's deviation from the centre of its enclosure. Biases then
+drop out, and its rounding shrinks with the subproblem.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from boundprop.domains.graph import Graph
+from boundprop.domains.rows import Packing
+from boundprop.enclosure import Enclosure, affine
+from boundprop.layers import Activation, Affine
+from boundprop.rounding import Precision, floor, gamma, round_up
+from boundprop.specs.perturbation import Relaxation
+
+Ends = tuple[Tensor, Tensor]
+T = TypeVar("T")
+
+# Past this magnitude, a sum inside the user's float32 model might overflow.
+_OVERFLOW = 2.0**100
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """B subproblems: the inputs that they belong to, and float64 boxes of parameters, B x P."""
+
+    index: Tensor
+    lower: Tensor
+    upper: Tensor
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, part: Tensor | slice) -> "Boxes":
+        return Boxes(self.index[part], self.lower[part], self.upper[part])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Boxes"]) -> "Boxes":
+        columns = zip(*((part.index, part.lower, part.upper) for part in parts), strict=True)
+        return cls(*map(torch.cat, columns))
+
+
+class OutOfTime(Exception):
+    """A bound was still under way at its deadline."""
+
+
+class Extent(NamedTuple):
+    """What is kept of a node's enclosure."""
+
+    centre: Tensor
+    size: Tensor
+    deviation: Tensor
+
+
+class Lines(NamedTuple):
+    """An activation's relaxation, between the deviations dz of its input and dy of its output.
+
+    For a row a: a dy >= (a slope - |a| slope_gap) dz + a offset - |a| offset_gap.
+    """
+
+    slope: Tensor
+    slope_gap: Tensor
+    offset: Tensor
+    offset_gap: Tensor
+
+
+def _per_node(method: Callable[["Sweep", int], T]) -> Callable[["Sweep", int], T]:
+    """Compute once for each node, and no longer than the sweep lives."""
+
+    @wraps(method)
+    def cached(sweep: "Sweep", k: int) -> T:
+        if (method, k) not in sweep.cache:
+            sweep.cache[method, k] = method(sweep, k)
+        return sweep.cache[method, k]
+
+    return cached
+
+
+class Sweep:
+    """Enclosures of every node.
+
+    Attributes:
+        cells: Each step's share of the subproblems.
+        forms: The enclosures at which a substitution can end.
+        ranges: For each activation, the bounds on its input.
+        everything: Every node's bounds, if `run` was asked to keep them.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        boxes: Boxes,
+        precision: Precision,
+        relaxation: Relaxation,
+        deadline: float,
+    ) -> None:
+        self.graph, self.precision, self.dtype = graph, precision, precision.dtype
+        self.deadline, pipeline = deadline, graph.pipeline
+        self.cells = pipeline.cells(boxes.index, boxes.lower, boxes.upper, precision)
+        self.carried = [c for c, s in zip(self.cells, pipeline.steps, strict=True) if s.narrow]
+        sources = graph.enclose(boxes.index, pipeline.parameters(self.cells), relaxation)
+        self.forms = {k: source.to(self.dtype) for k, source in sources.items()}
+        self.extents: dict[int, Extent] = {}
+        self.ranges: dict[int, Ends] = {}
+        self.everything: dict[int, Ends] = {}
+        self.cache: dict[tuple[object, int], Any] = {}
+
+    def run(
+        self,
+        carry: bool,
+        tighten: Callable[[int, Ends], Ends] | None = None,
+        keep_bounds: bool = False,
+    ) -> None:
+        """Propagate the sources, with their generators if `carry`, or else as intervals.
+
+        `tighten` may improve the bounds on each activation's input, as the pass reaches it.
+        """
+        graph, live = self.graph, dict(self.forms)
+        for k, node in enumerate(graph.nodes):
+            self.check_time()
+            inputs = [live[i] for i in node.inputs]
+            if isinstance(node.layer, Activation):
+                bounds = self.bounds(inputs[0], node.layer)
+                self.ranges[k] = tighten(k, bounds) if tighten else bounds
+                live[k] = self._activated(node.layer, inputs[0], self.ranges[k], bool(tighten))
+            elif node.layer is not None:
+                live[k] = affine(node.layer, _alike(inputs))
+            if (stray := self.stray(k)) is not None:
+                live[k] = live[k].widened(stray)
+            if k in graph.stops or k == graph.last:
+                self.forms[k] = live[k]
+            if k in graph.stops and not carry:
+                live[k] = self._boxed(live[k])
+            self.extents[k] = Extent(live[k].centre, live[k].size, live[k].deviation)
+            if keep_bounds:
+                self.everything[k] = live[k].bounds()
+            live = {i: x for i, x in live.items() if graph.last_use.get(i) != k}
+
+    def check_time(self) -> None:
+        if time.perf_counter() > self.deadline:
+            raise OutOfTime
+
+    def minimize(self, coefficients: Tensor, owner: Tensor | None) -> Tensor:
+        """The least value of G x K x d coefficients of the generators."""
+        parts = coefficients.split([cell.region.size for cell in self.carried], 2)
+        cells = self.carried if owner is None else [cell[owner] for cell in self.carried]
+        return total([cell.minimize(part) for cell, part in zip(cells, parts, strict=True)])
+
+    def bounds(self, x: Enclosure, layer: Activation | None = None) -> Ends:
+        """Bounds on x. A round region's own support serves where it matters to `layer`."""
+        lower, upper = x.bounds()
+        if not x.parameters or all(cell.is_box for cell in self.carried):
+            return lower, upper
+        wanted = (layer.unstable(lower, upper) if layer else lower < upper).flatten(1)
+        if not wanted.any():
+            return lower, upper
+        packing = Packing.of(wanted, one_group=True)
+        at = packing.place, packing.item
+        generators = x.generators.expand(len(lower), -1, *x.shape).flatten(2).mT
+        rows = packing.pack(generators[at])
+        centre, error = x.centre.flatten(1)[at], x.error.flatten(1)[at]
+
+        def side(sign: int, known: Tensor) -> Tensor:
+            least = packing.unpack(self.minimize(sign * rows, packing.places))
+            return raised(sign * known, at, total([sign * centre.to(error), least, -error])) * sign
+
+        return side(1, lower), side(-1, upper)
+
+    @_per_node
+    def lines(self, k: int) -> Lines:
+        """The relaxation of least area."""
+        return self.relaxed(k, None)
+
+    def relaxed(self, k: int, alpha: Tensor | None) -> Lines:
+        """A relaxation of activation `k`. It absorbs the noise of an input that it alone uses."""
+        layer, (i,) = self.graph.nodes[k].layer, self.graph.nodes[k].inputs
+        assert isinstance(layer, Activation)
+        below, above = layer.relax(*self.ranges[k], alpha)
+        z, y = self.extents[i], self.extents[k]
+        centre, out = z.centre.to(self.dtype), y.centre.to(self.dtype)
+        least = torch.addcmul(below.offset - out, below.slope, centre)
+        most = torch.addcmul(above.offset - out, above.slope, centre)
+        slope, slope_gap = (above.slope + below.slope) * 0.5, (above.slope - below.slope) * 0.5
+        offset, gap = (most + least) * 0.5, (most - least) * 0.5
+
+        room = torch.add(z.size, z.deviation) * gamma(10, self.dtype)
+        if i in self.graph.only_activated and (noise := self.noise(i)) is not None:
+            room = torch.add(room, noise, alpha=1 + gamma(6, self.dtype))
+        summed = (offset.abs() + gap.abs()) * self.roundoff(k)
+        gap = torch.addcmul(gap + summed, slope.abs() + slope_gap.abs(), room)
+        gap = torch.add(gap, y.size, alpha=gamma(10, self.dtype))
+        if (stray := self.stray(k)) is not None:
+            gap = gap + stray
+        return Lines(slope, slope_gap, offset, gap)
+
+    @_per_node
+    def underflow(self, k: int) -> Tensor:
+        """For each subproblem, what underflow in the rows over a node's inputs can cost."""
+        node = self.graph.nodes[k]
+        operations = 8 + 2 * getattr(node.layer, "fan_out", 0)
+        sums = [self.extents[i].deviation.detach().flatten(1).sum(1) for i in node.inputs]
+        tiny = torch.finfo(self.dtype).tiny
+        return sum(sums[1:], sums[0]) * (operations * tiny) + floor(self.dtype)
+
+    def roundoff(self, k: int) -> float:
+        """The relative error of an inner product over node `k`, once added to a running total."""
+        return gamma(self.graph.nodes[k].size + 4 * len(self.graph.nodes), self.dtype)
+
+    @_per_node
+    def noise(self, k: int) -> Tensor | None:
+        """For an affine node, how far dy can be from W dx, the rounding of rows W included."""
+        layer, inputs = self.graph.nodes[k].layer, self.graph.nodes[k].inputs
+        if not isinstance(layer, Affine) or not (layer.terms or layer.fan_out):
+            return None
+        room = 1 + self.roundoff(k) + layer.roundoff(layer.terms, self.dtype)
+        of_centre = layer.roundoff(layer.terms, self.precision.centre) * room
+        of_rows = layer.roundoff(layer.fan_out, self.dtype) * room
+        extents = [self.extents[i] for i in inputs]
+        noise = layer.magnitude(
+            *((x.size * of_centre).add(x.deviation, alpha=of_rows) for x in extents)
+        )
+        noise = noise + layer.bias_error(of_centre, noise)
+        return noise if (stray := self.stray(k)) is None else noise + stray
+
+    @_per_node
+    def stray(self, k: int) -> Tensor | None:
+        """How far the user's own arithmetic can stray at a node, if the bound is to cover that."""
+        layer, execution = self.graph.nodes[k].layer, self.precision.execution
+        if execution is None or layer is None or k < self.graph.entry:
+            return None
+        room = 1 + self.roundoff(k)
+        if isinstance(layer, Activation):
+            return layer.execution_error(*self.ranges[k], execution) * room
+        if not layer.terms:
+            return None
+        extents = [self.extents[i] for i in self.graph.nodes[k].inputs]
+        sizes = [x.size + x.deviation + floor(execution) for x in extents]
+        size = layer.magnitude(*sizes)
+        size = size + layer.bias_error(1.0, size)
+        relative = layer.roundoff(layer.terms, execution) * (room + gamma(layer.terms, self.dtype))
+        return torch.where(size < _OVERFLOW, size * relative + floor(execution), torch.inf)
+
+    def _activated(self, layer: Activation, z: Enclosure, bounds: Ends, met: bool) -> Enclosure:
+        """With `met`, a neuron whose form is wider than its interval starts afresh from that."""
+        if z.parameters and not met:
+            return z.banded(layer.band(*bounds))
+        box = Enclosure.between(*layer.interval(*bounds), z.radius)
+        centre = box.centre.to(z.centre.dtype)
+        if not z.parameters:
+            return Enclosure(centre, box.generators, box.error, z.radius)
+        form = z.banded(layer.band(*bounds))
+        keep = form.error < box.error
+        generators = form.generators * keep[:, None]
+        error = torch.where(keep, form.error, box.error)
+        return Enclosure(torch.where(keep, form.centre, centre), generators, error, z.radius)
+
+    def _boxed(self, x: Enclosure) -> Enclosure:
+        if not x.parameters:
+            return x
+        lower, upper = self.bounds(x)
+        reach = torch.maximum(upper - x.centre, x.centre - lower) * (1 + gamma(2, self.dtype))
+        return Enclosure.within(x.centre, round_up(reach, self.dtype), x.radius[:, :0])
+
+
+def _alike(inputs: list[Enclosure]) -> list[Enclosure]:
+    """Inputs with as many generators as each other: only a wide source can have spare ones."""
+    radius = min((x.radius for x in inputs), key=lambda radius: radius.shape[1])
+    return [
+        x if x.parameters == radius.shape[1] else Enclosure.within(x.centre, x.error, radius)
+        for x in inputs
+    ]
+
+
+def total(terms: list[Tensor]) -> Tensor:
+    """A lower bound on the sum of a few terms, each of which may have been rounded once."""
+    if len(terms) == 1:
+        return terms[0]
+    stacked = torch.stack(terms)
+    return torch.add(
+        stacked.sum(0), stacked.abs().sum(0), alpha=-gamma(len(terms) + 2, stacked.dtype)
+    )
+
+
+def raised(known: Tensor, at: tuple[Tensor, Tensor], found: Tensor) -> Tensor:
+    """Lower bounds B x ..., improved at some (subproblem, flat neuron) by whatever is finite."""
+    flat = known.flatten(1)
+    better = torch.where(found.isfinite(), torch.fmax(flat[at], found), flat[at])
+    return flat.index_put(at, better).view_as(known)

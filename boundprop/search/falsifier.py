@@ -1,0 +1,74 @@
+"""The search's hunt for counterexamples: probes of open boxes, and attacks as effort mounts."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from boundprop.attacks import Attack, batches, replay
+from boundprop.search.ledger import Ledger
+from boundprop.specs.task import Task
+
+# An input is attacked again each time that its count of boxes has grown by this factor.
+_BACKOFF = 8
+
+
+class Falsifier:
+    """Keeps the worst member known of each input, and files counterexamples in the ledger."""
+
+    def __init__(self, task: Task, ledger: Ledger, attack: Attack, stops: bool) -> None:
+        self.task, self.ledger, self.attack, self.stops = task, ledger, attack, stops
+        self.generator = torch.Generator().manual_seed(0)
+        self.worst = torch.zeros_like(task.pipeline.region.lower)
+        self.margin = self.worst.new_full((len(self.worst),), math.inf)
+        self.due = torch.zeros_like(ledger.query)
+        self.suspicious = torch.zeros_like(self.margin)
+        self.found: list[tuple[int, Tensor]] = []
+
+    def consider(self, index: Tensor, members: Tensor, margin: Tensor) -> Tensor:
+        """Note B members and their margins, replay the doubtful ones, and say which broke."""
+        margin = margin.nan_to_num(math.inf, math.inf)
+        self.margin.scatter_reduce_(0, index, margin, "amin")
+        worst = margin == self.margin[index]
+        self.worst[index[worst]] = members[worst]
+        doubtful = (margin <= self.suspicious[index]) & (worst | (not self.stops))
+        doubtful = doubtful.nonzero()[:, 0]
+        broke = torch.zeros_like(worst)
+        found = replay(self.task, index[doubtful], members[doubtful])
+        for k, counterexample in zip(doubtful.tolist(), found, strict=True):
+            if counterexample is not None:
+                broke[k] = True
+                self.ledger.counterexamples.setdefault(
+                    int(self.ledger.query[index[k]]), counterexample
+                )
+                self.found.append((int(index[k]), members[k].clone()))
+        if self.stops and len(doubtful):
+            self.ledger.stop(index[broke])
+        return broke
+
+    def probe(self, index: Tensor, points: Tensor) -> Tensor:
+        """Try the members nearest to B points, and say which are counterexamples."""
+        task, members = self.task, self.task.pipeline.region[index].project(points)
+        margins = [
+            task.margins(members[part].to(task.dtype), index[part]).amin(1)
+            for part in batches(task, len(index))
+        ]
+        return self.consider(index, members, torch.cat(margins).double())
+
+    def attack_if_due(self, index: Tensor) -> None:
+        """Attack those of the inputs on which enough work has gone by."""
+        ledger, index = self.ledger, index.unique()
+        query = ledger.query[index]
+        index = index[(ledger.boxes[query] >= self.due[index]) & ~ledger.stopped[query]]
+        if len(index):
+            self.due[index] = _BACKOFF * ledger.boxes[ledger.query[index]].clamp_min(1)
+            with ledger.charging(index) as deadline:
+                found = self.attack.run(
+                    self.task, index, self.worst[index], self.generator, deadline
+                )
+                self.consider(index, *found)
+
+    def take_found(self) -> list[tuple[int, Tensor]]:
+        """The inputs and parameters of the counterexamples since the last call."""
+        found, self.found = self.found, []
+        return found

@@ -1,0 +1,98 @@
+"""Subproblems as stacked tensors, and the stacks in which they wait."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from boundprop.domains import Boxes, State
+
+Rung = tuple[int, int]  # a stage of the plan, and a level of precision
+
+
+@dataclass(frozen=True, eq=False)
+class Subproblems:
+    """B parts of the inputs' sets that are still to be proved.
+
+    Attributes:
+        index: B. The input that each belongs to.
+        lower, upper: B x P. Each is its input's region met with this box.
+        open: B x C. The clauses not yet proved on it.
+        bound: B. A proved lower bound on the margin of those clauses.
+        state: What the domain hands down from the parent.
+    """
+
+    index: Tensor
+    lower: Tensor
+    upper: Tensor
+    open: Tensor
+    bound: Tensor
+    state: State = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def boxes(self) -> Boxes:
+        return Boxes(self.index, self.lower, self.upper)
+
+    def __getitem__(self, part: Tensor | slice) -> "Subproblems":
+        if isinstance(part, Tensor) and part.dtype == torch.bool:
+            part = part.nonzero()[:, 0]
+        state = {key: value[part] for key, value in self.state.items()}
+        return Subproblems(*(column[part] for column in self._columns), state)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Subproblems"]) -> "Subproblems":
+        if len(parts) == 1:
+            return parts[0]
+        columns = map(torch.cat, zip(*(part._columns for part in parts), strict=True))
+        state = {key: torch.cat([part.state[key] for part in parts]) for key in parts[0].state}
+        return cls(*columns, state)  # type: ignore[call-arg]
+
+    @property
+    def _columns(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.index, self.lower, self.upper, self.open, self.bound
+
+
+class Frontier:
+    """One stack for each rung. Taking the newest first keeps memory flat."""
+
+    def __init__(self) -> None:
+        self._stacks: dict[Rung, list[Subproblems]] = {}
+
+    def __iter__(self) -> Iterator[Subproblems]:
+        return (part for stack in self._stacks.values() for part in stack)
+
+    def push(self, rung: Rung, subproblems: Subproblems) -> None:
+        if len(subproblems):
+            self._stacks.setdefault(rung, []).append(subproblems)
+
+    def cheapest(self) -> Rung | None:
+        return min((rung for rung, stack in self._stacks.items() if stack), default=None)
+
+    def pop(self, rung: Rung, most: int) -> Subproblems:
+        stack, taken = self._stacks[rung], list[Subproblems]()
+        while stack and most and (not taken or stack[-1].state.keys() == taken[0].state.keys()):
+            top = stack.pop()
+            if len(top) > most:
+                stack.append(top[most:])
+                top = top[:most]
+            taken.append(top)
+            most -= len(top)
+        return Subproblems.joined(taken)
+
+    def remove(self, inputs: Tensor) -> list[Subproblems]:
+        """Take out, and return, the subproblems of the inputs that a mask marks."""
+        removed = []
+        for stack in self._stacks.values():
+            kept = []
+            for part in stack:
+                gone = inputs[part.index]
+                if gone.any():
+                    removed.append(part[gone])
+                    part = part[~gone]
+                kept += [part] if len(part) else []
+            stack[:] = kept
+        return removed

@@ -1,0 +1,183 @@
+"""`verify`: replay, bound, attack and branch, until every input is decided or out of time."""
+
+import math
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from boundprop.attacks import PGD, Attack, baseline
+from boundprop.domains import Boxes, Domain, Graph, named
+from boundprop.errors import SpecError
+from boundprop.io.models import Model, load
+from boundprop.results import Guarantee, Ranges, Result, Results, Status
+from boundprop.rounding import standard_arithmetic
+from boundprop.search import Branch, Falsifier, Ledger, Search, plan
+from boundprop.specs import checks
+from boundprop.specs.spec import Spec
+from boundprop.specs.task import Task
+
+T = TypeVar("T")
+
+# How many queries share the frontier at once. Memory does not grow beyond that.
+_WAVE = 128
+
+_NOT_FINITE = "the model's output is NaN or infinite on a member of the set"
+_STRAYS = (
+    "the model's own arithmetic strays from the real-valued network by as much as the margin: "
+    "run the model in float64"
+)
+_SURVIVED = "the attack found no counterexample: verify it for a proof"
+
+
+def verify(
+    net: Model,
+    spec: Spec,
+    *,
+    timeout: float = 30.0,
+    domain: str | Domain | None = None,
+    attack: bool | Attack = True,
+    branch: bool | Branch = True,
+    device: str | torch.device | None = None,
+    guarantee: Guarantee = "real",
+) -> Results:
+    """Prove the specification for each input, or find a counterexample.
+
+    Args:
+        net: A network from `load`, a module in eval mode, or the path of an ONNX file.
+        spec: The inputs, their perturbations and the property.
+        timeout: Seconds of work for each input.
+        domain: "interval", "forward", "deeppoly", "crown" or such an object. By default the
+            specification decides.
+        attack: Whether, or how, to look for counterexamples.
+        branch: Whether, or how, to split what one bound cannot prove.
+        device: Where to work. By default, where the images are.
+        guarantee: "real" proves the real-valued network. "float32" also covers its execution in
+            float32, in any order of summation.
+    """
+    checks.one_of("guarantee", guarantee, ("real", "float32"))
+    chosen = None if domain is None else named(domain)
+    hunt, splits = (
+        _option("attack", attack, Attack, PGD()),
+        _option("branch", branch, Branch, Branch()),
+    )
+    survey = splits.survey if splits else 0
+    with standard_arithmetic(), torch.no_grad():
+        run = _Run(net, spec, timeout, hunt, device, stops=not survey)
+        execution = torch.float32 if guarantee == "float32" else None
+        if execution and run.task.network.dtype.itemsize < execution.itemsize:
+            raise SpecError(f'guarantee="float32" does not cover a {run.task.network.dtype} model')
+        graph = Graph(run.task, rounds_input=execution is not None)
+        stages = plan(run.task.pipeline, chosen, splits)
+        search = Search(graph, stages, run.ledger, run.falsifier, execution, survey)
+
+        ranges: dict[int, Ranges] = {}
+        for index, goal, scale in run.waves():
+            search.run(index, goal, scale)
+            for n, point in run.falsifier.take_found() if run.falsifier else ():
+                search.atlas.record(
+                    "broken", Boxes(index.new_tensor([n]), point[None], point[None])
+                )
+            ranges |= search.atlas.close(
+                index[run.ledger.pending[run.ledger.query[index]] > 0].tolist()
+            )
+        return run.results(guarantee, ranges)
+
+
+def attack(
+    net: Model,
+    spec: Spec,
+    method: Attack | None = None,
+    *,
+    timeout: float = 30.0,
+    device: str | torch.device | None = None,
+) -> Results:
+    """Only look for counterexamples, by PGD or another `method`. Each input is falsified or unknown."""
+    hunt = _option("method", True if method is None else method, Attack, PGD())
+    with standard_arithmetic(), torch.no_grad():
+        run = _Run(net, spec, timeout, hunt, device, stops=True)
+        assert run.falsifier
+        for index, goal, _ in run.waves():
+            run.falsifier.attack_if_due(index)
+            run.ledger.lower(index, torch.full_like(goal, -math.inf))
+            run.ledger.stop(index, _SURVIVED)
+        return run.results("real", {})
+
+
+def _option(name: str, value: object, kind: type[T], default: T) -> T | None:
+    if isinstance(value, bool):
+        return default if value else None
+    if not isinstance(value, kind):
+        raise SpecError(f"{name} must be True, False or a {kind.__name__} object, not {value!r}")
+    return value
+
+
+class _Run:
+    """The start and the end of a call: the user's own model first, and the verdicts last."""
+
+    def __init__(
+        self,
+        net: Model,
+        spec: Spec,
+        timeout: float,
+        attack: Attack | None,
+        device: str | torch.device | None,
+        stops: bool,
+    ) -> None:
+        if not isinstance(spec, Spec):
+            raise SpecError(f"spec must be a Spec, not {spec!r}")
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise SpecError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        self.task = Task(load(net, spec.images.shape[1:]), spec, device)
+        self.ledger = Ledger(self.task, timeout)
+        self.falsifier = attack and Falsifier(self.task, self.ledger, attack, stops)
+        self.misclassified = torch.zeros_like(self.ledger.stopped)
+
+    def waves(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Some queries' inputs, what their margins must exceed, and the size of those margins."""
+        ledger = self.ledger
+        for first in range(0, len(ledger.pending), _WAVE):
+            index = ((ledger.query >= first) & (ledger.query < first + _WAVE)).nonzero()[:, 0]
+            with ledger.charging(index):
+                base = baseline(self.task, index)
+                self.misclassified[ledger.query[index[base.misclassified]]] = True
+                if self.falsifier:
+                    self.falsifier.suspicious[index] = 4 * base.stray.nan_to_num(posinf=0.0)
+                    self.falsifier.consider(index, self.task.pipeline.mildest(index), base.margin)
+                ledger.stop(index[base.stray.isinf()], _NOT_FINITE)
+                for n in index[base.stray >= base.margin.abs()].tolist():
+                    ledger.reasons.setdefault(int(ledger.query[n]), _STRAYS)
+            yield index, base.stray, base.margin.abs().nan_to_num(0.0, 0.0)
+
+    def results(self, guarantee: Guarantee, ranges: dict[int, Ranges]) -> Results:
+        ledger = self.ledger
+        maps = {int(ledger.query[n]): found for n, found in ranges.items()}
+        columns = ledger.pending, ledger.margin, ledger.seconds, ledger.boxes, self.misclassified
+        results = []
+        for query, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+            pending, margin, seconds, boxes, misclassified = row
+            counterexample = ledger.counterexamples.get(query)
+            if counterexample is not None:
+                status, reason = (
+                    Status.FALSIFIED,
+                    "the model breaks the property on a member of the set",
+                )
+            elif pending == 0 and margin > 0:
+                status, reason = Status.VERIFIED, f"proved on {boxes} subproblem{'s' * (boxes > 1)}"
+            else:
+                status, reason = Status.UNKNOWN, ledger.reasons[query]
+            results.append(
+                Result(
+                    status,
+                    margin,
+                    counterexample,
+                    reason,
+                    seconds,
+                    misclassified,
+                    boxes,
+                    guarantee,
+                    maps.get(query),
+                )
+            )
+        return Results(results)
