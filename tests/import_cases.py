@@ -140,7 +140,7 @@ def cases():
             "leaky": nn.LeakyReLU(0.1),
             "prelu": prelu(),
             "hardtanh": nn.Hardtanh(-0.3, 0.1),
-            "clamp": Apply(lambda x: x.clamp(max=0.7) + x.clamp(min=0.1) + x.clamp(-1, 0.5)),
+            "clamp": Apply(lambda x: x.clamp(max=0.7) + x.clamp(min=0.1) + x.clamp(-1.0, 0.5)),
             "min max": Apply(lambda x, w: torch.max(x, w).minimum(torch.tensor(0.9)), weights(7)),
             "max of two": Apply(lambda x, f: torch.max(x, f(x)) - torch.min(f(x), x), conv()),
             "abs": Apply(torch.abs),

@@ -36,8 +36,7 @@ def test_torchscript_exporter(opset, tmp_path):
 
 
 def test_dynamo_exporter_with_external_weights(tmp_path):
-    # The exporter itself fails on a clamp that has an integer and a float limit.
-    module = side_by_side(m for name, m in CASES.items() if name != "clamp")
+    module = side_by_side(CASES.values())
     path = exported(module, tmp_path / "m.onnx", batch=1, dynamo=True, external_data=True)
     assert (tmp_path / "m.onnx.data").stat().st_size
     assert_agrees(bp.load(path), module)

@@ -309,3 +309,11 @@ def test_folding_leaves_extreme_factors_and_shared_values_alone():
 def test_mistakes_are_named(model, shape, message):
     with pytest.raises(bp.ModelError, match=message):
         bp.load(model, shape)
+
+
+def test_the_check_notices_a_small_difference():
+    def drifting(x, f):
+        return f(x) * (1.001 if len(x) > 1 else 1.0)
+
+    with pytest.raises(bp.ModelError, match="imported network gives"):
+        bp.load(Apply(drifting, classifier()), SHAPE)

@@ -47,7 +47,7 @@ def check(network: Network) -> None:
         raise ModelError(
             f"the imported network gives {ours[wrong][0]:.6g} where the model gives "
             f"{theirs[wrong][0]:.6g}: the model may mix the samples of a batch, keep state, or "
-            "compute outside torch"
+            "use an operation in a way that the importer misreads"
         )
 
 

@@ -39,6 +39,8 @@ class _Windows:
         pads = pads or [0] * 2 * self.rank
         self.pads = list(zip(pads[: self.rank], pads[self.rank :], strict=True))
         if auto_pad.startswith("SAME"):
+            if max(self.dilations) > 1:
+                raise Refused("onnxruntime departs from the standard on auto_pad with dilation")
             axes = zip(self.sizes, self.strides, self.spans, strict=True)
             self.pads = [_halves(max(-n % s + span - s, 0), auto_pad) for n, s, span in axes]
         limited([*x.shape[:2], *self.padded()])

@@ -46,8 +46,9 @@ def _largest(windows: Tensor, x: Value) -> Value:
     inside = windows.amax(-1, keepdim=True)
     if (inside < 0).any():
         raise Refused("a window holds nothing but padding")
-    y = largest(x.moved(windows.where(windows >= 0, inside)[0].permute(3, 1, 2, 0)))
-    return y.moved(y.index.permute(2, 0, 1)[None])
+    candidates = windows.where(windows >= 0, inside)[0].permute(3, 1, 2, 0)
+    y = largest(x.moved(candidates.flatten(1)))
+    return y.moved(y.index.reshape(candidates.shape[1:]).permute(2, 0, 1)[None])
 
 
 @_for_each_rank("max_pool")

@@ -47,12 +47,14 @@ def mean(input: Value, dim: Axes = None, keepdim: bool = False) -> Value:
 
 
 def largest(x: Value) -> Value:
-    """The maximum over the first axis, as a balanced tree. An odd one out enters twice."""
-    while (count := x.shape[0]) > 1:
-        half = (count + 1) // 2
-        second = x.moved(x.index[-half:]).settled()
-        x = maximum(x.moved(x.index[:half]), second)
-    return x.moved(x.index[0])
+    """The maximum over the first axis, as a tree that halves it. An odd one out joins last."""
+    count = x.shape[0]
+    if count == 1:
+        return x.moved(x.index[0])
+    if count % 2:
+        return maximum(largest(x.moved(x.index[:-1])), x.moved(x.index[-1]))
+    first, second = x.index.chunk(2)
+    return largest(maximum(x.moved(first), x.moved(second).settled()))
 
 
 @rule("amax")
