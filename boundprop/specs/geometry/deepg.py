@@ -31,7 +31,7 @@ class DeepG:
     samples: int = 128
     tolerance: float = 1e-5
     relative: float = 0.0
-    breadth: int = 32
+    breadth: int = 16
     parallel: bool = False
 
     def fit(self, family: Family, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,10 +62,8 @@ class DeepG:
         if self.parallel:
             fitted = lp.parallel_slopes(points, shapes)
         else:
-            fitted = lp.lower_slopes(points, torch.cat([shapes, -shapes])).view(
-                2, *shapes.shape[:1], points.shape[1]
-            )
-            fitted[1] *= -1
+            below, above = lp.lower_slopes(points, torch.cat([shapes, -shapes])).tensor_split(2)
+            fitted = torch.stack([below, -above])
         slopes = values.new_zeros(2, len(pixels), len(free))
         slopes[:, varying[:, None] & free] = (fitted / family.radius[free]).flatten(-2)
 

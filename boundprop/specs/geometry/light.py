@@ -60,6 +60,9 @@ class Lighting(Step):
         lit = self.apply(centre, parameters.centre, index)
         return Enclosure(lit, generators, error, images.radius)
 
+    def neutral(self, index: Tensor) -> Tensor:
+        return self.region.lower.new_tensor([1.0, 0.0]).repeat(len(index), 1)
+
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
         return dict(zip(("contrast", "brightness"), parameters.tolist(), strict=True))
 

@@ -6,7 +6,7 @@ The origin is the image centre, x points right, y points down, and the unit is o
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,7 +29,9 @@ class Expansion(NamedTuple):
 
 @dataclass(frozen=True)
 class Motion(ABC):
-    """A family of affine maps with one named parameter in [lo, hi]."""
+    """A family of affine maps with one named parameter in [lo, hi]. At `rest` nothing moves."""
+
+    rest: ClassVar[float] = 0.0
 
     name: str
     lo: float
@@ -73,6 +75,8 @@ class Turn(Motion):
 
 class Zoom(Motion):
     """With m = c^2 - r^2, 1/(c + d) is the chord (c - d)/m less (r^2 - d^2) / (m (c + d))."""
+
+    rest = 1.0
 
     def inverse(self, t: Tensor) -> Tensor:
         return _similarity(1 / t, torch.zeros_like(t), 1)

@@ -1,6 +1,5 @@
 """Per-pixel lower and upper planes in the parameters of a geometric specification."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,24 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boundprop.enclosure import Enclosure, of_parameters
 from boundprop.errors import SpecError
-from boundprop.rounding import Precision, floor, gamma, standard_arithmetic
+from boundprop.rounding import floor, gamma, standard_arithmetic
 from boundprop.specs import checks
+from boundprop.specs.geometry.composite import Composite
 from boundprop.specs.geometry.deepg import DeepG
-from boundprop.specs.geometry.light import Light, Lighting
+from boundprop.specs.geometry.light import Light
 from boundprop.specs.geometry.transforms import Spatial
-from boundprop.specs.geometry.violation import Family
-from boundprop.specs.geometry.warp import Warp, Warped, shared
 from boundprop.specs.perturbation import NARROW, Perturbation, Relaxation
-from boundprop.specs.pipeline import Pipeline
 from boundprop.specs.spec import Spec
 
 MOST_SAMPLES = 100_000
-# The width of a light parameter that changes an image about as much as one grain of a warp.
-LIGHT_GRAIN = 0.1
-# Where pixels cannot be bounded one by one, a level of pieces holds about this many values.
-DENSE_VALUES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +88,9 @@ def planes(
         raise SpecError(f"planes take at most {NARROW} parameters, not {len(lower)}")
 
     with standard_arithmetic():
-        each = [_of_image(_Transformed(pipeline, n), method, effort) for n in range(len(spec))]
-    bias, slopes = (
-        torch.stack(part, 1).unflatten(-1, spec.images.shape[1:])
-        for part in zip(*each, strict=True)
-    )
+        each = [_of_image(Composite(pipeline, n), method, effort) for n in range(len(spec))]
+    shape = spec.images.shape[1:]
+    bias, slopes = (torch.stack(x, 1).unflatten(-1, shape) for x in zip(*each, strict=True))
     names = tuple(pipeline.describe(lower, 0))
     return Planes(names, torch.stack([lower, upper], 1), bias[0], slopes[0], bias[1], slopes[1])
 
@@ -116,16 +106,12 @@ def _effort(method: str, samples: int, tolerance: float, breadth: int) -> DeepG:
     return DeepG(samples, float(tolerance), breadth=breadth)
 
 
-def _of_image(family: "_Transformed", method: Relaxation, effort: DeepG) -> tuple[Tensor, Tensor]:
+def _of_image(family: Composite, method: Relaxation, effort: DeepG) -> tuple[Tensor, Tensor]:
     """The lower and upper biases, 2 x pixels, and slopes, 2 x P x pixels."""
-    form = family.whole(
-        family.centre[None], family.radius[None], "closed" if method == "lp" else method
-    )
-    centre, error, sign = (
-        form.centre.flatten(),
-        form.error.flatten(),
-        form.error.new_tensor([[-1], [1]]),
-    )
+    start: Relaxation = "closed" if method == "lp" else method
+    form = family.whole(family.centre[None], family.radius[None], start)
+    centre, error = form.centre.flatten(), form.error.flatten()
+    sign = error.new_tensor([[-1], [1]])
     values, slopes = centre + sign * error, form.generators.flatten(2).repeat(2, 1, 1)
     pixels = (2 * error > effort.tolerance).nonzero()[:, 0]
     if method == "lp" and len(pixels):
@@ -136,70 +122,3 @@ def _of_image(family: "_Transformed", method: Relaxation, effort: DeepG) -> tupl
     size = values.abs() + family.centre.abs() @ slopes.abs()
     room = gamma(len(family.centre) + 4, size.dtype) * size + floor(size.dtype)
     return values - family.centre @ slopes + sign * room, slopes
-
-
-class _Transformed(Family):
-    """One image under a whole list of steps, clips included."""
-
-    def __init__(self, pipeline: Pipeline, image: int) -> None:
-        self.pipeline, steps = pipeline, pipeline.steps
-        self.index = torch.tensor([image], device=pipeline.images.device)
-        box = pipeline.region.lower[:1], pipeline.region.upper[:1]
-        cells = pipeline.cells(self.index, *box, Precision(torch.float64, torch.float64))
-        self.centre = torch.cat([cell.centre[0] for cell in cells])
-        self.radius = torch.cat([cell.radius[0] for cell in cells])
-        light = self.centre.new_full((2,), LIGHT_GRAIN)
-        self.grain = torch.cat(
-            [step.grain() if isinstance(step, Warp) else light for step in steps]
-        )
-        self.warped = None
-        if isinstance(steps[0], Warp) and all(isinstance(step, Lighting) for step in steps[1:]):
-            own = steps[0].region.size
-            self.warped = Warped(
-                steps[0], pipeline.images[image], self.centre[:own], self.radius[:own]
-            )
-        else:
-            self.depth = max(2, int(math.log2(DENSE_VALUES / pipeline.images[0].numel())))
-
-    def images(self, parameters: Tensor) -> Tensor:
-        return self.pipeline.apply(parameters, self.index.expand(len(parameters)))
-
-    def whole(self, centres: Tensor, radii: Tensor, relaxation: Relaxation) -> Enclosure:
-        """The whole image over each of M x P boxes."""
-        index, parameters = self.index.expand(len(centres)), self._parameters(centres, radii)
-        if relaxation == "interval":
-            flat = [
-                Enclosure.within(part.centre, part.deviation, radii[:, :0]) for part in parameters
-            ]
-            box = self._clipped(self.pipeline.enclose(index, flat, relaxation), -1)
-            return Enclosure.within(box.centre, box.error, radii)
-        return self._clipped(self.pipeline.enclose(index, parameters, relaxation), -1)
-
-    def forms(
-        self, centres: Tensor, radii: Tensor, piece: Tensor, pixel: Tensor
-    ) -> list[Enclosure]:
-        if self.warped is None:
-            form = self.whole(centres, radii, "closed")
-            generators = form.generators.flatten(2)[piece, :, pixel]
-            centre, error = (part.flatten(1)[piece, pixel] for part in (form.centre, form.error))
-            return [Enclosure(centre, generators, error, radii[piece])]
-
-        own, index = len(self.warped.centre), self.index.expand(len(piece))
-        parameters = self._parameters(centres[piece], radii[piece])
-        forms = self.warped.forms(centres[:, :own], radii[:, :own], piece, pixel)
-        forms = [self._clipped(shared(form, parameters[0]), 0) for form in forms]
-        for k, step in enumerate(self.pipeline.steps[1:], 1):
-            forms = [
-                self._clipped(step.enclose(form, parameters[k], index, "closed"), k)
-                for form in forms
-            ]
-        return forms
-
-    def _parameters(self, centres: Tensor, radii: Tensor) -> list[Enclosure]:
-        sizes = self.pipeline.region.sizes
-        parts = enumerate(centres.split(sizes, 1))
-        return [of_parameters(part, sum(sizes[:k]), radii) for k, part in parts]
-
-    def _clipped(self, form: Enclosure, step: int) -> Enclosure:
-        clip = self.pipeline.clips[step]
-        return form if clip is None else form.through(clip)

@@ -62,11 +62,9 @@ def largest_excess(
     """
     bound = torch.full_like(attained, -torch.inf)
     plane = torch.arange(len(pixel), device=pixel.device)
-    piece, places, share = (
-        torch.zeros_like(plane),
-        torch.zeros_like(slopes[:1]),
-        torch.ones_like(slopes[0]),
-    )
+    piece = torch.zeros_like(plane)
+    # The pieces' centres and their half width, in units of the radius, where halving is exact.
+    places, share = torch.zeros_like(slopes[:1]), torch.ones_like(slopes[0])
     overlap = gamma(4, slopes.dtype) * (family.centre.abs() + family.radius)
     for remaining in range(family.depth, -1, -1):
         centres = family.centre + places * family.radius
@@ -74,15 +72,14 @@ def largest_excess(
         forms = family.forms(centres, radii, piece, pixel[plane])
         offsets = (centres - family.centre)[piece]
         ranges = [_peak(form, sign[plane], slopes[plane], offsets) for form in forms]
-        least, most = (
-            reduce(pick, ends)
-            for pick, ends in zip((torch.fmax, torch.fmin), zip(*ranges, strict=True), strict=True)
-        )
+        least = reduce(torch.fmax, (low for low, _ in ranges))
+        most = reduce(torch.fmin, (high for _, high in ranges))
         most = most.nan_to_num(torch.inf, torch.inf, torch.inf)
         attained = attained.scatter_reduce(0, plane, least.nan_to_num(-torch.inf), "amax")
 
         slack = most - torch.maximum(attained + tolerance, bound)[plane]
-        room, kept = breadth * len(pixel) // 2 if remaining else 0, (slack > 0).nonzero()[:, 0]
+        kept = (slack > 0).nonzero()[:, 0]
+        room = breadth * len(pixel) // 2 if remaining else 0
         if len(kept) > room:
             kept = slack.topk(room, sorted=False).indices
         bound = bound.scatter_reduce(0, plane, most.index_fill(0, kept, -torch.inf), "amax")
@@ -105,6 +102,5 @@ def _peak(form: Enclosure, sign: Tensor, slopes: Tensor, offsets: Tensor) -> tup
     ones = level.new_ones(form.parameters)
     peak = sign * centre + (tilt - level) @ ones
     size = centre.abs() + error + (tilt + level.abs()) @ ones
-    return peak - error, peak + error + gamma(form.parameters + 8, size.dtype) * size + floor(
-        size.dtype
-    )
+    room = gamma(form.parameters + 8, size.dtype) * size + floor(size.dtype)
+    return peak - error, peak + error + room

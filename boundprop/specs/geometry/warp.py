@@ -29,7 +29,7 @@ CHUNK = 1 << 16
 # The stencils of all the images are kept when the images hold at most this many values.
 MOST_KEPT = 1 << 20
 # An enclosure has one set of generators, so its two planes are parallel.
-PARALLEL = DeepG(samples=64, relative=0.01, parallel=True)
+PARALLEL = DeepG(samples=64, relative=0.02, parallel=True)
 
 
 class Warp(Step):
@@ -53,9 +53,8 @@ class Warp(Step):
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
         inverses = (motion.inverse(parameters[:, k]) for k, motion in enumerate(self.motions))
         # These units put the frame's edge at 1, which also serves an image one pixel wide.
-        rows = (
-            reduce(torch.matmul, inverses)[:, :2] * 2 / images.new_tensor(self.size[::-1])[:, None]
-        )
+        half = images.new_tensor(self.size[::-1])[:, None] / 2
+        rows = reduce(torch.matmul, inverses)[:, :2] / half
         sources = (rows @ self.grid.to(rows)).unflatten(2, self.size).permute(0, 2, 3, 1)
         return grid_sample(images, sources, padding_mode="zeros", align_corners=False)
 
@@ -64,6 +63,9 @@ class Warp(Step):
         for motion, value in zip(self.motions, parameters.tolist(), strict=True):
             named[unused(motion.name, named)] = value
         return named
+
+    def neutral(self, index: Tensor) -> Tensor:
+        return self.grid.new_tensor([motion.rest for motion in self.motions]).repeat(len(index), 1)
 
     def grain(self) -> Tensor:
         middle = (self.region.lower[:1] + self.region.upper[:1]) / 2
@@ -125,16 +127,12 @@ class Warp(Step):
         chunks = [slice(k, k + step) for k in range(0, len(owner), step)]
         parts = [relax(stencils, owner[chunk], maps[chunk]) for chunk in chunks]
         fields = zip(*((part.centre, part.generators, part.error) for part in parts), strict=True)
-        middle, slopes, error = (
-            torch.cat(field).contiguous().unflatten(-1, self.size) for field in fields
-        )
+        middle, slopes, error = (torch.cat(field).contiguous() for field in fields)
         if relaxation == "lp":
-            for b, image in enumerate(owner.tolist()):
-                family = Warped(
-                    self, stencils.images[image], centre[b].detach(), radius[b].detach()
-                )
+            for b, image in enumerate(stencils.images[owner]):
+                family = Warped(self, image, centre[b], radius[b])
                 _tighten(family, middle[b].view(-1), slopes[b].flatten(1), error[b].view(-1))
-        return Enclosure(middle, slopes, error, radius)
+        return Enclosure(*(x.unflatten(-1, self.size) for x in (middle, slopes, error)), radius)
 
     def _closed(self, stencils: Stencils, owner: Tensor, maps: Maps) -> Enclosure:
         sources = maps.of_all(self.grid)
@@ -145,13 +143,9 @@ class Warp(Step):
 
     def _interval(self, stencils: Stencils, owner: Tensor, maps: Maps) -> Enclosure:
         lower, upper = (end.flatten(1) for end in maps.of_all(self.grid).ends())
-        bounds = extremes(
-            stencils.images, owner.repeat_interleave(self.grid.shape[1]), lower, upper
-        )
-        middle, half = (
-            part.unflatten(0, (len(owner), -1)).transpose(1, 2)
-            for part in ball(*bounds, maps.radius.dtype)
-        )
+        owners = owner.repeat_interleave(self.grid.shape[1])
+        balls = ball(*extremes(stencils.images, owners, lower, upper), maps.radius.dtype)
+        middle, half = (x.unflatten(0, (len(owner), -1)).transpose(1, 2) for x in balls)
         slopes = middle.new_zeros(len(owner), len(self.motions), *middle.shape[1:])
         return Enclosure(middle, slopes, half, maps.radius)
 
@@ -161,7 +155,8 @@ class Warped(Family):
 
     def __init__(self, warp: Warp, image: Tensor, centre: Tensor, radius: Tensor) -> None:
         self.warp, self.image = warp, image.detach()
-        self.centre, self.radius, self.grain = centre.double(), radius.double(), warp.grain()
+        self.centre, self.radius = centre.detach().double(), radius.detach().double()
+        self.grain = warp.grain()
         self.stencils = Stencils(self.image[:, None], torch.float64)
 
     def images(self, parameters: Tensor) -> Tensor:
@@ -180,12 +175,9 @@ class Warped(Family):
         if not len(wide):
             return [form]
         other = mean_value_form(images, channel[wide], maps[piece[wide]].of_each(points[wide]))
-        fields = (
-            (form.centre, other.centre),
-            (form.generators, other.generators),
-            (form.error, other.error),
-        )
-        centre, generators, error = (old.index_copy(0, wide, new) for old, new in fields)
+        centre = form.centre.index_copy(0, wide, other.centre)
+        generators = form.generators.index_copy(0, wide, other.generators)
+        error = form.error.index_copy(0, wide, other.error)
         _fall_back(form, images, channel, sources, wide, zero)
         return [form, Enclosure(centre, generators, error, form.radius)]
 
