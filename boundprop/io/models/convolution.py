@@ -45,7 +45,8 @@ def convolved(
 ) -> Value:
     """The convolution of a 1 x C x H x W map. `padding` is (left, right, top, bottom)."""
     if x.unpadded is not None:
-        x, padding = x.unpadded[0], [a + b for a, b in zip(padding, x.unpadded[1], strict=True)]
+        x, earlier = x.unpadded
+        padding = [a + b for a, b in zip(padding, earlier, strict=True)]
     graph, index = x.graph, x.index[0].permute(1, 2, 0)
     graph.channels_last |= x.stored_shape == graph.input.stored_shape and any(
         index.shape == given.shape and index.equal(given)

@@ -97,8 +97,8 @@ def selected(mask: Tensor, first: Any, second: Any) -> Value:
     parts = [x if isinstance(x, Value) else graph.constant(x) for x in (first, second)]
     joined = concatenate([_moved(part, torch.flatten) for part in parts])
     indices = joined.index.split([math.prod(part.shape) for part in parts])
-    chosen = (index.view(part.shape) for index, part in zip(indices, parts, strict=True))
-    return joined.moved(torch.where(mask, *chosen))
+    yes, no = (index.view(part.shape) for index, part in zip(indices, parts, strict=True))
+    return joined.moved(torch.where(mask, yes, no))
 
 
 def _moved(x: Value | Tensor, move: Callable[[Tensor], Tensor]) -> Value | Tensor:

@@ -101,7 +101,7 @@ def _watched(module: nn.Module, tracer: Tracer) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for name, part in module.named_modules():
-            if isinstance(part, Activation):
+            if issubclass(type(part), Activation):
                 record_it = partial(resume, copy.deepcopy(part).requires_grad_(False))
                 hooks.enter_context(part.register_forward_pre_hook(pause))
                 hooks.enter_context(part.register_forward_hook(record_it, prepend=True))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from boundprop.errors import FormatError, ModelError
-from boundprop.io.models import onnx_file, onnx_spatial  # noqa: F401  (it registers operators)
+from boundprop.io.models import onnx_file, onnx_resize, onnx_spatial  # noqa: F401  (they register)
 from boundprop.io.models.graph import Refused
 from boundprop.io.models.onnx_operators import DTYPES, OPERATORS
 from boundprop.io.models.record import first_line, record

@@ -59,6 +59,11 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return over
 
 
+def _product(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    y = reduce(lambda y, axis: y.prod(axis, keepdim=True), axes, x)
+    return y if keepdim else y.squeeze(axes)
+
+
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
 
@@ -88,7 +93,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceMean": _reduction(torch.mean),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMin": _reduction(torch.amin),
-    "ReduceProd": _reduction(lambda x, axes, keep: torch.prod(x, *axes, keepdim=keep)),
+    "ReduceProd": _reduction(_product),
     "Identity": lambda x, /: x,
     "CastLike": lambda x, like, /, *, saturate=1: x.to(like.dtype),
     "Clip": lambda x, /, min=None, max=None: x if min is max is None else x.clamp(min, max),

@@ -144,6 +144,6 @@ def interpolate(
         only[axis] = target[axis] if isinstance(target, list | tuple) else target
         identity = torch.eye(n, dtype=dtype, device=input.graph.device)
         basis = identity.view(1, n, *(n if i == axis else 1 for i in range(rank)))
-        images = F.interpolate(basis, *((only, None) if size else (None, only)), mode, **options)
+        images = F.interpolate(basis, size and only, scale_factor and only, mode, **options)
         y = along(y, axis + 2, images.reshape(n, -1).t())
     return y

@@ -126,7 +126,7 @@ class Tracer(TorchFunctionMode):
         self._own |= {_memory(t) for t in results} - {_memory(t) for t in given}
         self._kept += results
         if operands and results:
-            made = self._record(name, func, *operands, results)
+            made = self._record(name, func, operands[0], operands[1], results)
             if isinstance(target, Tensor) and made[0] is not values.get(id(target)):
                 self._current[_memory(target)] = set()
             for tensor, value in zip(results, made, strict=True):
