@@ -116,19 +116,12 @@ class Enclosure:
 
     def __mul__(self, other: "Enclosure") -> "Enclosure":
         """The elementwise product of two enclosures of one dtype and rank, with broadcasting."""
-        return self.product(other, torch.mul, 1)
-
-    def product(
-        self, other: "Enclosure", times: Callable[[Tensor, Tensor], Tensor], terms: int
-    ) -> "Enclosure":
-        """Any product that broadcasts, and whose entries are plain sums of `terms` products."""
         a, b = self.centre[:, None], other.centre[:, None]
-        error = times(self.size, other.error) + times(self.error, other.size)
-        error = error + times(self.deviation, other.deviation)
-        size = times(self.size + self.deviation, other.size + other.deviation)
-        room = gamma(2 * (self.parameters + terms) + 8, self.dtype) * size + self.underflow()
-        generators = times(a, other.generators) + times(self.generators, b)
-        return Enclosure(times(self.centre, other.centre), generators, error + room, self.radius)
+        error = self.size * other.error + other.size * self.error + self.deviation * other.deviation
+        size = (self.size + self.deviation) * (other.size + other.deviation)
+        error = error + gamma(2 * self.parameters + 10, self.dtype) * size + self.underflow()
+        generators = a * other.generators + b * self.generators
+        return Enclosure(self.centre * other.centre, generators, error, self.radius)
 
     def underflow(self) -> Tensor | float:
         """What underflow can cost in one operation: on the centre, and on each generator."""

@@ -86,3 +86,23 @@ def test_discs_are_bounded_soundly_and_no_worse_than_boxes(domain, band):
     lower = bp.bounds(net, discs, domain).margin
     assert (lower >= bp.bounds(net, boxes, domain).margin - 1e-4).all()
     assert (lower <= attacked(bp.PGD(), Task(bp.load(net, (1, 9, 10)), discs, None))[1]).all()
+
+
+@pytest.mark.parametrize("attack", [False, bp.Annealing()], ids=["no attack", "annealing"])
+def test_verify_tells_a_disc_from_its_box(attack):
+    """The margin is 0.12 - Re c - Im c, whose least value is in a corner of the box."""
+    net, mask = nn.Sequential(nn.Flatten(), nn.Linear(4, 2)).eval(), [[False, False, False, True]]
+    net[1].weight.data = torch.tensor([[-1.0, 1, 0, 0], [0, 0, 0, 0]])
+    net[1].bias.data = torch.tensor([0.12, 0])
+
+    def verdict(norm):
+        spec = bp.Spec(torch.full((1, 1, 1, 4), 0.5), [0], bp.Fourier(mask, 0.08, norm=norm))
+        return bp.verify(net, spec, attack=attack, branch=False)[0]
+
+    assert verdict("amplitude").status == "verified"
+    assert verdict("amplitude").margin == pytest.approx(0.12 - 0.08 * 2**0.5, abs=1e-5)
+    box = verdict("box")
+    assert box.status == ("falsified" if attack else "unknown")
+    if attack:
+        c = box.counterexample.parameters["coefficients"].item()
+        assert c.real + c.imag >= 0.12 and max(c.real, c.imag) <= 0.08

@@ -41,10 +41,10 @@ BEFORE = {
 }
 
 
-def enclosures(perturbations, dtype, shrink, images=IMAGES, count=24):
+def enclosures(perturbations, dtype, shrink, images=IMAGES, count=12):
     """Enclosures over boxes around random members, and those members' offsets and true images."""
     pipeline = bp.Spec(images, None, perturbations, clip=None).pipeline(images.device)
-    index = torch.arange(count) % len(images)
+    index = torch.arange(count, device=images.device) % len(images)
     region, generator = pipeline.region[index], torch.Generator().manual_seed(0)
     points, middle = region.sample(generator), (region.lower + region.upper) / 2
     points[::2] = region.project(middle + 9 * (points - middle))[::2]
@@ -61,7 +61,7 @@ def enclosures(perturbations, dtype, shrink, images=IMAGES, count=24):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_the_enclosure_holds(step, before, dtype):
     for shrink in (1.0, 0.05, 0.0):
-        enclosure, offsets, truth = enclosures([*before, step], dtype, shrink, count=12)
+        enclosure, offsets, truth = enclosures([*before, step], dtype, shrink)
         assert enclosure.centre.dtype == enclosure.generators.dtype == enclosure.dtype == dtype
         linear = (enclosure.generators * offsets[..., None, None, None]).sum(1)
         assert ((truth - enclosure.centre - linear).abs() <= enclosure.error).all()
@@ -84,6 +84,14 @@ def test_gradients_reach_the_parameters(step):
     pipeline.apply(parameters, torch.arange(2)).square().sum().backward()
     assert parameters.grad.isfinite().all()
     assert parameters.grad.any() or step is STEPS["no blur"]
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_nothing_is_made_on_the_default_device(step):
+    expected = enclosures([*BEFORE["after mixing"], step], torch.float32, 0.5)[2]
+    with torch.device("meta"):
+        found = enclosures([*BEFORE["after mixing"], step], torch.float32, 0.5)[2]
+    assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("name", ["discs", "wide boxes", "sectors", "wide sectors", "wide cosine"])

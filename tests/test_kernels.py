@@ -13,16 +13,16 @@ IMAGES = np.random.default_rng(0).random((1, 2, 7, 10))
 FIRST = torch.arange(1)
 
 
-def bound(perturbation):
-    return bp.Spec(IMAGES, None, perturbation, clip=None).pipeline(torch.device("cpu"))
+def bound(perturbation, images=IMAGES):
+    return bp.Spec(images, None, perturbation, clip=None).pipeline(torch.device("cpu"))
 
 
 def at(pipeline, value):
     return pipeline.apply(torch.tensor([[value]], dtype=torch.float64), FIRST).numpy()
 
 
-def enclosed(perturbation):
-    pipeline, precision = bound(perturbation), Precision(torch.float64, torch.float64)
+def enclosed(perturbation, images=IMAGES, dtype=torch.float64):
+    pipeline, precision = bound(perturbation, images), Precision(dtype, dtype)
     cells = pipeline.cells(FIRST, pipeline.region.lower, pipeline.region.upper, precision)
     return pipeline.enclose(FIRST, pipeline.parameters(cells), "closed")
 
@@ -51,6 +51,24 @@ def test_the_remainder_of_a_blur_is_quadratic(sigma):
         for width in (1e-2, 1e-3)
     )
     assert 80 < wide / narrow < 120 and wide < 1e-3
+
+
+@pytest.mark.parametrize("padding", MODES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_a_blur_is_enclosed_between_its_knots(padding, dtype, noise):
+    """A bright spot, and noise that fights it, are the hardest cases."""
+    spot = np.zeros((1, 2, 7, 10))
+    spot[0, 0, 3, 4], spot[0, 1] = 1, 1
+    moved = torch.from_numpy(spot + noise * (2 * spot - 1))
+    for lo, hi in [(0, 0.1), (0, 0.5), (0, 8), (0.25, 0.45), (0.4, 0.41), (0.5, 2), (1, 1 + 1e-9)]:
+        blur = bp.GaussianBlur(lo, hi, padding)
+        form = enclosed([bp.Linf(noise), blur] if noise else blur, spot, dtype)
+        sigma = torch.linspace(lo, hi, 199, dtype=torch.float64)[:, None]
+        truth = bound(blur).steps[0].apply(moved, sigma, FIRST)
+        offsets = sigma - torch.tensor(lo / 2 + hi / 2, dtype=dtype)
+        line = form.centre + form.generators[:, 0] * offsets[..., None, None]
+        assert ((truth - line).abs() <= form.error).all()
 
 
 def test_a_blur_between_two_sigmas_escapes_their_box_but_not_the_enclosure():

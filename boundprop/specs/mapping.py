@@ -1,4 +1,4 @@
-"""Maps that are written once, and run on a batch of points or on an enclosure of them."""
+"""What steps share. A map is written once, and runs on a batch of points or on an enclosure."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from boundprop.enclosure import Enclosure
 from boundprop.layers import Affine
+from boundprop.regions import Hyperbox
 
 Values = TypeVar("Values", Tensor, Enclosure)
 
@@ -15,6 +16,12 @@ def run(layers: Sequence[Affine], x: Values) -> Values:
     for layer in layers:
         x = layer(x) if isinstance(x, Tensor) else x.through(layer)
     return x
+
+
+def scalar_range(ends: tuple[float, float], like: Tensor) -> Hyperbox:
+    """The region of one parameter, the same for each of a batch of float64 images."""
+    lower, upper = (like.new_full((len(like), 1), end) for end in ends)
+    return Hyperbox(lower, upper)
 
 
 def per_image(scalar: Values) -> Values:

@@ -54,6 +54,9 @@ class Coefficients(ABC):
         radius, inner = self._flat(radius), self._flat(inner)
         return Hyperbox(-radius, radius, (-inner, inner))
 
+    def _ball(self, radius: Tensor, inner: Tensor) -> L2Ball:
+        return L2Ball(self._flat(radius), self._flat(inner))
+
     def _total(self, radii: Tensor, norm: str) -> Tensor:
         total = torch.linalg.vector_norm(radii, 2 if norm == "l2" else 1, 2).amax(1)
         return total.expand(self.count)
@@ -64,7 +67,7 @@ class Real(Coefficients):
 
     def __init__(self, waves: CosineWaves, count: int, eps: Pair, norm: str) -> None:
         super().__init__(waves, count, eps[0].shape[1])
-        self.region = L2Ball(*map(self._flat, eps)) if norm == "l2" else self._box(*eps)
+        self.region = self._ball(*eps) if norm == "l2" else self._box(*eps)
         self.total = self._total(eps[0], norm)
 
     def values(self, weights: Tensor, index: int) -> Tensor:
@@ -87,7 +90,7 @@ class Merged(Coefficients):
         outer, inner = self._partners(eps[0]), self._partners(eps[1])
         if norm == "l2":
             axes = torch.hypot(*outer) * (1 + ROUNDOFF), torch.hypot(*inner) * (1 - ROUNDOFF)
-            self.region = L2Ball(*(self._flat(waves.per_wave(axis)) for axis in axes))
+            self.region = self._ball(*map(waves.per_wave, axes))
             return
         radii, reals = (sum_up(*outer), sum_down(*inner)), waves.reals
         if norm == "box" or len(waves) == reals:

@@ -1,7 +1,7 @@
 """A field of waves, delta, that is added to the image or multiplies it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
+from boundprop.layers import Affine
 from boundprop.regions.planar import Pair
 from boundprop.rounding import floor, gamma, round_up
 from boundprop.specs import checks
@@ -31,9 +32,12 @@ class Field(Step):
     def __init__(self, coefficients: Coefficients, channels: int) -> None:
         self.coefficients, self.region = coefficients, coefficients.region
         waves, planes = coefficients.waves, coefficients.planes
-        self.encoder = [*coefficients.lowering(), *waves.synthesis(planes)]
-        if planes < channels:
-            self.encoder.append(Broadcast(channels))
+        spread = [Broadcast(channels)] if planes < channels else []
+        self.encoder: Sequence[Affine] = [
+            *coefficients.lowering(),
+            *waves.synthesis(planes),
+            *spread,
+        ]
         outward = 1 + gamma(len(waves) + FOLDED, torch.float64)
         self.reach = coefficients.total * (waves.peak * outward) + floor(torch.float64)
 

@@ -14,14 +14,13 @@ from torch import Tensor
 from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
 from boundprop.layers import Scale
-from boundprop.regions import Hyperbox
 from boundprop.regions.planar import ROUNDOFF
 from boundprop.rounding import round_up
 from boundprop.specs import checks
 from boundprop.specs.frequency.bands import check_band, picture
 from boundprop.specs.frequency.phases import exact_phases
 from boundprop.specs.frequency.waves import FourierWaves
-from boundprop.specs.mapping import per_image, run
+from boundprop.specs.mapping import per_image, run, scalar_range
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
 RESOLVED = 2**18  # a coefficient this many times its error bound has a phase that float64 can tell
@@ -60,7 +59,7 @@ class Mixing(Step):
 
     def __init__(self, alpha: tuple[float, float], direction: Enclosure) -> None:
         self.direction, self.error = direction.centre, direction.error
-        self.region = Hyperbox(*(self.error.new_full((len(self.error), 1), end) for end in alpha))
+        self.region = scalar_range(alpha, self.direction)
 
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
         return torch.addcmul(images, per_image(parameters), self.direction[index].to(images))

@@ -10,11 +10,10 @@ from torch import Tensor
 from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
 from boundprop.layers import Conv, Gather, Scale
-from boundprop.regions import Hyperbox
 from boundprop.specs import checks
 from boundprop.specs.frequency.bands import picture
 from boundprop.specs.kernels.padding import PADDINGS, check_side, sources
-from boundprop.specs.mapping import per_image, run
+from boundprop.specs.mapping import per_image, run, scalar_range
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
 
@@ -24,7 +23,7 @@ class Fading(Step):
     def __init__(
         self, kernel: Tensor, strength: tuple[float, float], padding: str, images: Tensor
     ) -> None:
-        self.region = Hyperbox(*(images.new_full((len(images), 1), end) for end in strength))
+        self.region = scalar_range(strength, images)
         channels, height, width = shape = tuple(images.shape[1:])
         above, left = (side // 2 for side in kernel.shape)
         positions = torch.arange(math.prod(shape), device=images.device)

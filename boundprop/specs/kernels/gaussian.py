@@ -1,16 +1,17 @@
 """Gaussian blur, as a true family in the one parameter sigma.
 
-Along each axis, the tap at distance i is bell(sigma / i) over the sum of all taps, where
+The kernel K at offset p is exp(-z / 2) over the sum of all taps, where z = |p|^2 / sigma^2. With
+means and variances taken under K itself,
 
-    bell(u) = exp(-1 / (2 u^2))
+    sigma^2 K'' = K ((z - E z)^2 - Var z - 3 (z - E z)),
 
-rises smoothly from bell(0) = 0, so sigma = 0 is the image itself. A function differs from its chord
-over a width w by at most w^2 / 8 times its second derivative. That encloses `bell` and the
-reciprocal of the sum, and the rest is products of enclosures. So the remainder is quadratic in w.
+so the 1-norm of K'' is at most (2 Var z + 3 sqrt(Var z)) / sigma^2. The image is blurred at a few
+knots, and a line in sigma is fitted to each pixel. Between knots that are h apart, a pixel strays
+from its chord by at most h^2 / 8 times its second derivative. So the remainder is quadratic in the
+width of the range. Sigma = 0 is the image itself.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,110 +20,108 @@ from torch import Tensor
 
 from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
-from boundprop.layers import Band, Dense, Reshape, Scale
-from boundprop.regions import Hyperbox
-from boundprop.rounding import floor, gamma, round_up
+from boundprop.layers import Dense
+from boundprop.rounding import floor, gamma
 from boundprop.specs import checks
 from boundprop.specs.frequency.bands import picture
 from boundprop.specs.kernels.padding import LARGEST, PADDINGS, check_side, sources
-from boundprop.specs.mapping import run
+from boundprop.specs.mapping import per_image, scalar_range
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
-FLAT = 0.02  # below this, `bell` and its derivatives are 0 in float64
-BENDS = [math.sqrt(2 / (9 + sign * math.sqrt(33))) for sign in (-1, 1)]  # where bell'' is extreme
+FLAT = (
+    0.02  # below this sigma, all taps but the middle one, and their derivatives, are 0 in float64
+)
 SIGMAS = 4  # how far a kernel reaches by default
-
-
-def bell(u: Tensor) -> Tensor:
-    return (-0.5 / u.clamp_min(FLAT).square()).exp()
-
-
-def _bell_curvature(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-    inside = [torch.full_like(lower, bend).clamp(lower, upper) for bend in BENDS]
-    u = torch.stack([lower, upper, *inside]).clamp_min(FLAT)
-    second = bell(u) * (u**-2 - 3) * u**-4
-    return second.amin(0), second.amax(0)
-
-
-def _reciprocal_curvature(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-    return 2 / upper**3, 2 / lower**3
-
-
-def _through(
-    x: Enclosure,
-    least: float,
-    f: Callable[[Tensor], Tensor],
-    curvature: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
-) -> Enclosure:
-    """f(x), for x >= `least` and a monotonic f with values in [0, 1] and |f''| < 10."""
-    ends = torch.stack(x.bounds()).double().clamp_min(least)
-    values, width = f(ends), ends[1] - ends[0]
-    concave, convex = curvature(ends[0], ends[1])
-    below, above = (bend.clamp_min(0) * width.square() / 8 for bend in (convex, -concave))
-    rise = values[1] - values[0]
-    sloped = below + above < rise.abs() - floor(x.dtype)  # or else a level band is narrower
-    slope = (rise * sloped / width.clamp_min(floor(x.dtype))).to(x.dtype)
-    residuals = values - slope * ends
-    low, high = residuals.amin(0) - below * sloped, residuals.amax(0) + above * sloped
-    offset = (low + high) / 2
-    room = gamma(256, torch.float64) * (1 + slope.abs() * ends[1] + width.square() * sloped)
-    half = (high - low) / 2 + room + gamma(8, x.dtype) * offset.abs() + floor(x.dtype)
-    return x.banded(Band(slope, offset.to(x.dtype), round_up(half, x.dtype)))
+PIECES = 16  # between the knots
 
 
 class Blurring(Step):
-    """The blur of a plane x is A x B^T, where the matrices A and B are linear in the taps."""
+    """A blur along each axis, with taps for the distances 0 to `reach`."""
 
     def __init__(
         self, sigma: tuple[float, float], reach: int, padding: str, images: Tensor
     ) -> None:
-        self.region = Hyperbox(*(images.new_full((len(images), 1), end) for end in sigma))
-        self.reach, self.averages = reach, padding != "zeros"
-        distance = torch.arange(reach + 1, device=images.device).double()
-        middle = (distance == 0).double()
-        self.arguments = Dense(((1 - middle) / distance.clamp_min(1))[:, None], folded=1)
-        self.with_middle = Scale(1 - middle, middle)
-        self.total = Dense(2 - middle[None])
-        height, width = images.shape[2:]
-        self.matrices = [
-            [Dense(counts.flatten(0, 1)), Reshape((len(counts) ** 2,), (1, *counts.shape[:2]))]
-            for counts in (
-                self._counts(height, padding, images),
-                self._counts(width, padding, images).transpose(0, 1),
-            )
-        ]
-
-    def _counts(self, length: int, padding: str, like: Tensor) -> Tensor:
-        """How often each output reads each input at each distance: length x length x taps."""
-        read = sources(length, self.reach, padding, like.device).unfold(0, 2 * self.reach + 1, 1)
-        output, tap = ((read >= 0) & (read < length)).nonzero().T
-        counts = like.new_zeros(length, length, self.reach + 1)
-        entries = output, read[output, tap], (tap - self.reach).abs()
-        return counts.index_put_(entries, like.new_ones(()), accumulate=True)
+        self.region, self.reach, self.padding = scalar_range(sigma, images), reach, padding
+        self.distance = torch.arange(reach + 1, device=images.device).double()
+        self.matrices = [self._matrix(length, images) for length in images.shape[2:]]
 
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
-        taps = self.with_middle(bell(self.arguments(parameters)))
-        down, along = (run(layers, taps / self.total(taps)) for layers in self.matrices)
-        return down @ images @ along
+        return self._blurred(images, self._taps(parameters, parameters))
 
     def enclose(
         self, images: Enclosure, parameters: Enclosure, index: Tensor, relaxation: Relaxation
     ) -> Enclosure:
-        """The taps' remainder scales with the pixels, so an average first loses their mean."""
-        taps = _through(parameters.through(self.arguments), 0.0, bell, _bell_curvature)
-        taps = taps.through(self.with_middle)
-        share = _through(taps.through(self.total), 1.0, torch.reciprocal, _reciprocal_curvature)
-        taps = taps * share
-        down, along = (run(layers, taps) for layers in self.matrices)
+        """The blur of the centre is fitted, and the rest goes through the middle kernel."""
+        dtype, (lo, hi) = images.dtype, (end.double().clamp_min(0) for end in parameters.bounds())
+        knots = torch.lerp(lo, hi, torch.linspace(0, 1, PIECES + 1, device=lo.device).double())
+        taps = self._taps(knots[..., None], knots[..., None])
+        values = self._blurred(images.centre[:, None], taps)
+        slope = (values[:, -1] - values[:, 0]) / per_image(hi - lo + floor(dtype)).to(dtype)
+        offsets = per_image((knots - parameters.centre)[..., None]).to(dtype)
+        residuals = torch.addcmul(values, slope[:, None], offsets, value=-1)
+        low, high = residuals.amin(1), residuals.amax(1)
+        error = (high - low) / 2 + slope.abs() * per_image(parameters.error)
+        error = error + per_image(self._sag(knots)).to(dtype) * self._spread(images.centre)
 
-        mean = (images.centre.mean((2, 3), keepdim=True) * self.averages).expand_as(images.centre)
-        level = Enclosure.within(mean, torch.zeros_like(mean), images.radius)
-        terms = 2 * self.reach + 1
-        columns = down.product(images - level, torch.matmul, terms)
-        return columns.product(along, torch.matmul, terms) + level
+        middle = taps[:, PIECES // 2]
+        widest = torch.maximum(self._taps(hi, lo), 2 * middle - self._taps(lo, hi))
+        generators = self._blurred(images.generators, middle[:, None])
+        generators = torch.addcmul(generators, slope[:, None], per_image(parameters.generators))
+        error = error + self._blurred(images.deviation, widest)
+        carried = self._blurred(images.deviation - images.error, middle)
+
+        side = 2 * self.reach + 1
+        relative = gamma(4 * side + 2 * images.parameters + 32, dtype)
+        relative += gamma(32 * side, torch.float64)  # the taps' own error
+        size = (images.size + images.deviation).amax((2, 3), keepdim=True)
+        error = error - carried + relative * (error + size) + images.underflow()
+        return Enclosure((low + high) / 2, generators, error, images.radius)
 
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
         return {"sigma": parameters.item()}
+
+    def _matrix(self, length: int, like: Tensor) -> Dense:
+        """The layer from taps to the flat length x length matrix that blurs along one axis."""
+        read = sources(length, self.reach, self.padding, like.device)
+        read = read.unfold(0, 2 * self.reach + 1, 1)
+        output, tap = ((read >= 0) & (read < length)).nonzero().T
+        counts = like.new_zeros(length, length, self.reach + 1)
+        entries = output, read[output, tap], (tap - self.reach).abs()
+        return Dense(counts.index_put_(entries, like.new_ones(()), accumulate=True).flatten(0, 1))
+
+    def _taps(self, sigma: Tensor, norm: Tensor) -> Tensor:
+        """The weights at `sigma` over their sum at `norm`, both ... x 1.
+
+        Every weight rises with sigma, so the ends of a range give bounds on its taps.
+        """
+        weights, summed = (
+            (-0.5 * (self.distance.to(s) / s.clamp_min(FLAT)).square()).exp() for s in (sigma, norm)
+        )
+        return weights / (2 * summed.sum(-1, keepdim=True) - 1)
+
+    def _blurred(self, images: Tensor, taps: Tensor) -> Tensor:
+        """... x C x H x W images under ... x taps, whose leading axes broadcast."""
+        taps = taps.to(images) * (taps > floor(images.dtype))  # subnormal products are slow
+        down, along = (
+            matrix(taps).unflatten(-1, (1, length, length))
+            for matrix, length in zip(self.matrices, images.shape[-2:], strict=True)
+        )
+        return down @ images @ along.mT
+
+    def _sag(self, knots: Tensor) -> Tensor:
+        """B x 1 bounds on the 1-norm of the kernel minus its chord between neighbouring knots."""
+        lo, hi = knots[:, :-1, None], knots[:, 1:, None]
+        least = lo.clamp_min(FLAT)
+        variance = 4 * (self._taps(hi, lo) * (self.distance / least) ** 4).sum(-1, keepdim=True)
+        curvature = (2 * variance + 3 * variance.sqrt()) / least.square()
+        return (curvature * (hi - lo).square() / 8).amax(1).clamp_max(2)
+
+    def _spread(self, images: Tensor) -> Tensor:
+        """Half the range of each plane: the most that a kernel of sum 0 and 1-norm 1 can give."""
+        least, most = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+        if self.padding == "zeros":
+            least, most = least.clamp_max(0), most.clamp_min(0)
+        return (most - least) / 2
 
 
 @dataclass(frozen=True)
