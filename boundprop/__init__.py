@@ -18,6 +18,8 @@ _EXPORTS = {
     "bounding": "Bounds bounds",
     "attacks": "Annealing Attack PGD",
     "io.models": "load",
+    "io.example": "example",
+    "io.vnnlib": "read_vnnlib",
     "layers": "PiecewiseLinear Smooth",
     "specs.spec": "Spec",
     "specs.geometry": "Light Planes Rotate Scale Shear Translate planes",
