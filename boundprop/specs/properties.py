@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class Property(ABC):
         ranks: It only compares classes, so it means the same before and after a softmax.
     """
 
-    ranks: ClassVar[bool] = False
+    ranks: bool = False
 
     @abstractmethod
     def clauses(self, labels: Tensor | None, count: int, outputs: int) -> Clauses:
@@ -83,7 +83,7 @@ class _Ranking(Property):
             raise SpecError(f"{type(self).__name__} needs labels")
         if outputs < 2:
             raise SpecError("the network has one output, so it has no classes: give a property")
-        _check_classes("label", labels, outputs)
+        check_classes("label", labels, outputs)
         rivals = self.rivals(labels, outputs)[..., None]
         weight = labels.new_zeros((*rivals.shape[:3], outputs), dtype=torch.float64)
         weight.scatter_(3, rivals, -1.0).scatter_(
@@ -92,7 +92,7 @@ class _Ranking(Property):
         return Clauses(weight, torch.zeros_like(weight[..., 0]))
 
 
-def _check_classes(name: str, classes: Tensor, outputs: int) -> None:
+def check_classes(name: str, classes: Tensor, outputs: int) -> None:
     outside = classes[(classes < 0) | (classes >= outputs)]
     if len(outside):
         raise SpecError(f"{name} {int(outside[0])} is out of range for {outputs} classes")
@@ -129,7 +129,7 @@ class Target(_Ranking):
         target = checks.classes("target", self.target).to(labels.device)
         if len(target) not in (1, len(labels)):
             raise SpecError(f"there are {len(target)} targets for {len(labels)} inputs")
-        _check_classes("target", target, outputs)
+        check_classes("target", target, outputs)
         if (target == labels).any():
             raise SpecError(f"input {int((target == labels).nonzero()[0])}'s target is its label")
         return target.expand_as(labels).reshape(-1, 1, 1)

@@ -31,10 +31,11 @@ class Task:
         self.dtype = torch.promote_types(network.dtype, torch.float32)
 
     def inputs(self, images: Tensor) -> Tensor:
-        """Images as the model takes them: as they are, flattened, or with the channels last."""
+        """Images as the model takes them: as they are, to or from flat, or channels last."""
         given, wanted = tuple(images.shape[1:]), self.network.input_shape
         core = [[n for n in shape if n > 1] for shape in (given, wanted)]
-        if core[0] == core[1] or core[1] == [math.prod(given)]:
+        flat = core[1] == [math.prod(given)] or given == (math.prod(wanted),)
+        if flat or core[0] == core[1]:
             return images.reshape(len(images), *wanted)
         if len(given) == 3 and wanted == (*given[1:], given[0]):
             return images.permute(0, 2, 3, 1)

@@ -1,6 +1,7 @@
 """Import an ONNX file, by running its graph as torch calls under the same tracer as a module."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable
 from functools import cache
@@ -70,6 +71,8 @@ def _batch_and_shape(declared: Any, given: Shape | None) -> tuple[int | None, Sh
     sizes = [d.dim_value if d.dim_value > 0 else None for d in declared.shape.dim]
     if given is not None and not declared.HasField("shape"):
         sizes = [None, *given]
+    if sizes[1:] and given == (math.prod([sizes[0] or 1, *(n or 0 for n in sizes[1:])]),):
+        given = None  # A flat input, as VNN-LIB has it, fits any shape of its size.
     if given is not None:
         has_batch = len(given) != len(sizes)
     else:

@@ -1,0 +1,157 @@
+"""A VNN-LIB query as a specification.
+
+The assertions are a disjunction of cases, each a box of inputs and rows that are all at most 0.
+They have no solution when, in each box, every case has a row above 0: an AND of ORs.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from boundprop.errors import FormatError, SpecError
+from boundprop.io.vnnlib import assertions, syntax
+from boundprop.io.vnnlib.boxes import ExactBoxes, crossed, tightened
+from boundprop.io.vnnlib.declarations import Declarations, Declared
+from boundprop.io.vnnlib.formula import And, End, Formula, Row, normal_form, to_float
+from boundprop.specs.properties import Clauses, Property
+from boundprop.specs.spec import Spec
+
+MAX_ENTRIES = 2**24
+
+_ALWAYS = Row((), Fraction(-1), False)
+
+Rows = tuple[Row, ...]
+
+
+class EmptyQuery(SpecError):
+    """No input meets a query's assertions, so it has no solution whatever the network."""
+
+
+@dataclass(eq=False)
+class Query(Property):
+    """No input and output satisfy `formula`.
+
+    Attributes:
+        network: The name that a file of version 2 gives the network.
+        cases: For each box, the rows of each of its cases.
+    """
+
+    network: str | None
+    input: Declared
+    output: Declared
+    formula: Formula = field(repr=False)
+    boxes: ExactBoxes = field(repr=False)
+    cases: Sequence[Sequence[Rows]] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        rows = [row for cases in self.cases for case in cases for row in case]
+        self.ranks = all(map(_compares_classes, rows))
+        if any(v >= 0 for row in rows for v, _ in row.terms):
+            raise FormatError("a comparison joins an input with another variable")
+        longest = max(len(case) for cases in self.cases for case in cases)
+        shape = (len(self.cases), max(map(len, self.cases)), longest, self.output.size)
+        _check_entries(shape)
+        weight, bias = np.zeros(shape), np.zeros(shape[:3])
+        for n, cases in enumerate(self.cases):
+            for c, case in enumerate(cases):
+                for k, row in enumerate(case):
+                    bias[n, c, k] = to_float(row.constant)
+                    for variable, coefficient in row.terms:
+                        weight[n, c, k, ~variable] = _coefficient(coefficient)
+                weight[n, c, k + 1 :], bias[n, c, k + 1 :] = weight[n, c, k], bias[n, c, k]
+            weight[n, c + 1 :], bias[n, c + 1 :] = weight[n, c], bias[n, c]
+        self._clauses = Clauses(torch.from_numpy(weight), torch.from_numpy(bias))
+
+    def clauses(self, labels: Tensor | None, count: int, outputs: int) -> Clauses:
+        if outputs != self.output.size:
+            raise SpecError(f"the query has {self.output.size} outputs, the network {outputs}")
+        return self._clauses
+
+    def broken(self, clauses: Clauses, index: int, input: Tensor, output: Tensor) -> bool:
+        outputs = map(Decimal.from_float, reversed(output.tolist()))
+        return self.formula.holds([*self.boxes.member(index, input), *outputs])
+
+
+def read_vnnlib(path: str | os.PathLike[str]) -> Spec:
+    """A VNN-LIB file, of version 1.0 or 2.0 and perhaps gzipped, as a specification.
+
+    It gives one result: verified if the assertions are unsatisfiable, falsified if satisfiable.
+    """
+    try:
+        return parse(syntax.read_text(Path(path)))
+    except (FormatError, SpecError) as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def parse(text: str) -> Spec:
+    names, asserted = Declarations(), []
+    for line, command in syntax.commands(text):
+        try:
+            if len(command) == 2 and command[0] == "assert":
+                asserted.append(assertions.formula(command[1], names))
+            else:
+                names.read(command)
+        except FormatError as error:
+            raise FormatError(f"line {line}: {error}") from None
+    input, output = names.tensors()
+    formula = And(asserted)
+    boxes, cases = _grouped(formula, input)
+    query = Query(names.network, input, output, formula, boxes, cases)
+    centres = (boxes.nearest[0] / 2 + boxes.nearest[1] / 2).clamp(*boxes.nearest)
+    return Spec(centres, None, boxes, query, clip=None, queries=[0] * len(centres))
+
+
+def _grouped(formula: Formula, input: Declared) -> tuple[ExactBoxes, list[list[Rows]]]:
+    """The boxes that are not empty, and the cases of each."""
+    common, cases = normal_form(formula)
+    base = tightened(common, {})
+    if gap := crossed(base, {}):
+        raise _empty(*gap)
+    groups: dict[frozenset[End], list[Rows]] = {}
+    for case in cases:
+        own = tightened(case.ends, base)
+        if not (gap := crossed(own, base)):
+            groups.setdefault(frozenset(own.values()), []).append(case.rows or (_ALWAYS,))
+    if gap and not groups:
+        raise _empty(*gap)
+    _check_entries((len(groups), input.size))
+    boxes = ExactBoxes(base, [tightened(ends, {}) for ends in groups], input.size)
+    for side, _, variable in boxes.outer.isinf().nonzero()[:1].tolist():
+        raise SpecError(f"input {variable} has no {('lower', 'upper')[side]} bound")
+    return boxes, list(groups.values())
+
+
+def _empty(low: End, high: End) -> EmptyQuery:
+    return EmptyQuery(
+        f"no input meets the assertions: input {low.variable} must lie "
+        f"above {to_float(low.value)!r} and below {to_float(high.value)!r}"
+    )
+
+
+def _check_entries(shape: tuple[int, ...]) -> None:
+    if np.prod(shape, dtype=float) > MAX_ENTRIES:
+        raise FormatError(
+            f"its cases need a table of {shape}, past the limit of {MAX_ENTRIES:,} entries"
+        )
+
+
+def _compares_classes(row: Row) -> bool:
+    outputs = [c for variable, c in row.terms if variable < 0]
+    return not outputs or (
+        len(outputs) == len(row.terms) == 2 and not row.constant and not sum(outputs)
+    )
+
+
+def _coefficient(value: Fraction) -> float:
+    nearest = to_float(value)
+    if abs(nearest) < sys.float_info.min:
+        raise FormatError("a coefficient is too small for float64")
+    return nearest
