@@ -4,5 +4,16 @@ from boundprop.regions.balls import L1Ball, L2Ball
 from boundprop.regions.cell import Cell, Product
 from boundprop.regions.planar import Discs, Sectors
 from boundprop.regions.region import Hyperbox, Region
+from boundprop.regions.shrink import shrunk
 
-__all__ = ["Cell", "Discs", "Hyperbox", "L1Ball", "L2Ball", "Product", "Region", "Sectors"]
+__all__ = [
+    "Cell",
+    "Discs",
+    "Hyperbox",
+    "L1Ball",
+    "L2Ball",
+    "Product",
+    "Region",
+    "Sectors",
+    "shrunk",
+]

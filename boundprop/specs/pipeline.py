@@ -1,5 +1,6 @@
 """A list of steps as one map from parameters to images, with the clip after each step."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from boundprop.enclosure import Enclosure, of_parameters
 from boundprop.layers import Clamp
-from boundprop.regions import Cell, Product
+from boundprop.regions import Cell, Product, shrunk
 from boundprop.rounding import Precision
 from boundprop.specs.perturbation import Relaxation, Step
 
@@ -36,6 +37,18 @@ class Pipeline:
         """The members closest to no change at all: B x P."""
         neutral = torch.cat([step.neutral(index) for step in self.steps], 1)
         return self.region[index].project(neutral)
+
+    def shrunk(self, share: Tensor, anchors: Tensor | None) -> "Pipeline":
+        """Each set shrunk to N x 1 shares of itself, about N x P members or else its mildest."""
+        if anchors is None:
+            anchors = self.mildest(torch.arange(len(self.images), device=self.images.device))
+        share, parts = share.to(self.images), anchors.to(self.images).split(self.region.sizes, 1)
+        small = copy.copy(self)
+        small.steps = tuple(map(copy.copy, self.steps))
+        for step, anchor in zip(small.steps, parts, strict=True):
+            step.region = shrunk(step.region, anchor, share)
+        small.region = Product([step.region for step in small.steps])
+        return small
 
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
         """One member's parameters by name. A name that recurs gets a number."""

@@ -1,6 +1,7 @@
 """A specification: inputs, what may happen to them, and what must hold."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class Spec:
         if self.queries.min() != 0 or len(self.queries.unique()) != self.queries.max() + 1:
             raise SpecError("queries must be numbered from 0, with no gap")
         self._pipelines: dict[torch.device, Pipeline] = {}
+        self._bind: Callable[[torch.device], Pipeline] | None = None
         self.pipeline(self.images.device)
 
     def __len__(self) -> int:
@@ -57,6 +59,8 @@ class Spec:
 
     def pipeline(self, device: torch.device) -> Pipeline:
         """The perturbations, bound to the images on a device."""
+        if device not in self._pipelines and self._bind is not None:
+            self._pipelines[device] = self._bind(device)
         if device not in self._pipelines:
             images = self.images.to(device)
             steps = [
@@ -65,6 +69,22 @@ class Spec:
             ]
             self._pipelines[device] = Pipeline(images, steps, self.clip)
         return self._pipelines[device]
+
+    def shrunk(self, share: Any, anchors: Tensor | None = None) -> "Spec":
+        """The same with every set scaled down, keeping its shape.
+
+        Args:
+            share: From 0 to 1: one number, or one for each input.
+            anchors: N x P members to shrink towards. By default, the closest to no change.
+        """
+        shares = checks.non_negative("share", share).reshape(-1, 1)
+        shares = checks.broadcast("share", shares, (len(self), 1))
+        if (shares > 1).any():
+            raise SpecError(f"share must be at most 1, but holds {shares.max().item():g}")
+        small = copy.copy(self)
+        small._pipelines = {}
+        small._bind = lambda device: self.pipeline(device).shrunk(shares, anchors)
+        return small
 
     def _per_input(self, name: str, values: Any) -> Tensor:
         numbers = checks.classes(name, values).to(self.images.device)
