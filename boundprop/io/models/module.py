@@ -20,7 +20,7 @@ from boundprop.io.models.tracer import TRAINING, Tracer
 from boundprop.layers import Activation, Shape
 from boundprop.network import Network
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # For the length of a call the user's module holds our weights and hooks, so calls take turns.
 _BORROWED = threading.RLock()
 
@@ -85,7 +85,7 @@ def _watched(module: nn.Module, tracer: Tracer) -> Iterator[None]:
     def enter(name: str, part: nn.Module, _: Any) -> None:
         callers.append(graph.name)
         graph.name = name
-        if isinstance(part, _BATCH_NORMS) and part.training:
+        if isinstance(part, BATCH_NORMS) and part.training:
             raise ModelError(f"{name} ({type(part).__name__}): {TRAINING}")
 
     def leave(*_: Any) -> None:
