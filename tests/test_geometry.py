@@ -149,6 +149,7 @@ def test_the_warp_is_differentiable_in_its_parameters():
         (lambda: bp.Light(contrast=(1.1, 0.9)), "contrast is an empty range"),
         (lambda: bp.Light(brightness="dim"), "brightness must be a number"),
         (lambda: bp.Spec(torch.rand(2, 5), None, bp.Rotate(0, 1)), r"not \(2, 5\)"),
+        (lambda: bp.planes(dot(1, 1), bp.Rotate(0, 1e300)), r"not 1e\+300"),
         (lambda: bp.planes(dot(1, 1), bp.Linf(0.1)), "not Linf"),
         (lambda: bp.planes(dot(1, 1), bp.Rotate(0, 1), method="LP"), "not 'LP'"),
         (lambda: bp.planes(dot(1, 1), bp.Rotate(0, 1), samples=0), "samples must be"),

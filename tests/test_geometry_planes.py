@@ -324,3 +324,13 @@ def test_the_lp_converges_to_the_best_planes():
         for samples, tolerance in [(2, 1e-2), (500, 1e-6)]
     )
     assert best <= fine < best * 1.002 < coarse
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_tensor_is_made_on_the_default_device(method):
+    steps = bp.Spec(torch.rand(1, 1, 8, 8), None, [bp.Rotate(0, 90), bp.Light()]).pipeline(CPU)
+    index = torch.tensor([0])
+    expected, _ = enclosure(steps, method, torch.float32, index)
+    with torch.device("meta"):
+        found, _ = enclosure(steps, method, torch.float32, index)
+    assert torch.equal(found.error, expected.error)

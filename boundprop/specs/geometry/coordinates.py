@@ -14,6 +14,8 @@ from torch import Tensor
 from boundprop.rounding import gamma
 from boundprop.specs.geometry.motions import Motion
 
+ALL = slice(None)
+
 
 def pixel_grid(height: int, width: int, device: torch.device) -> Tensor:
     """Every pixel's (x, y, 1), row by row: 3 x pixels, in float64."""
@@ -49,9 +51,9 @@ class Sources:
         """A bound on the distance from the centre along each axis: 2 x B x N."""
         return sum(self.moves.abs(), self.error)
 
-    def ends(self, *chosen: Tensor) -> tuple[Tensor, Tensor]:
+    def ends(self, box: Tensor | slice = ALL, pixel: Tensor | slice = ALL) -> tuple[Tensor, Tensor]:
         """The corners of the box around each source, or around those at some (box, pixel)."""
-        centre, reach = self.centre[:, *chosen], self.reach[:, *chosen]
+        centre, reach = self.centre[:, box, pixel], self.reach[:, box, pixel]
         return centre - reach, centre + reach
 
 

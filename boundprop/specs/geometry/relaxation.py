@@ -18,6 +18,7 @@ from boundprop.specs.perturbation import NARROW, Perturbation, Relaxation
 from boundprop.specs.spec import Spec
 
 MOST_SAMPLES = 100_000
+LARGEST_END = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +87,8 @@ def planes(
     lower, upper = pipeline.region.lower[0], pipeline.region.upper[0]
     if len(lower) > NARROW:
         raise SpecError(f"planes take at most {NARROW} parameters, not {len(lower)}")
+    if (largest := torch.maximum(-lower, upper).max().item()) > LARGEST_END:
+        raise SpecError(f"planes take ranges within {LARGEST_END:g} of 0, not {largest:g}")
 
     with standard_arithmetic():
         each = [_of_image(Composite(pipeline, n), method, effort) for n in range(len(spec))]

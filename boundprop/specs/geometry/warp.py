@@ -132,7 +132,8 @@ class Warp(Step):
             for b, image in enumerate(stencils.images[owner]):
                 family = Warped(self, image, centre[b], radius[b])
                 _tighten(family, middle[b].view(-1), slopes[b].flatten(1), error[b].view(-1))
-        return Enclosure(*(x.unflatten(-1, self.size) for x in (middle, slopes, error)), radius)
+        middle, slopes, error = (x.unflatten(-1, self.size) for x in (middle, slopes, error))
+        return Enclosure(middle, slopes, error, radius)
 
     def _closed(self, stencils: Stencils, owner: Tensor, maps: Maps) -> Enclosure:
         sources = maps.of_all(self.grid)
