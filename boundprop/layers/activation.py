@@ -60,6 +60,10 @@ class Activation(ABC):
     def execution_error(self, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
         """How far a library's f in `dtype` can be off, the rounding of its input included."""
 
+    def restricted(self, shape: tuple[int, ...], index: Tensor) -> "Activation":
+        """The function of only some neurons, given by their flat positions in `shape`."""
+        return self
+
     def chord(self, lower: Tensor, upper: Tensor) -> Tensor:
         """The slope through both ends, or 0 where they meet."""
         width = upper - lower

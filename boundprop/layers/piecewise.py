@@ -69,6 +69,9 @@ class LeakyReLU(PiecewiseLinear):
     def __call__(self, z: Tensor) -> Tensor:
         return torch.where(z > 0, z, z * self.slope.like(z))
 
+    def restricted(self, shape: tuple[int, ...], index: Tensor) -> Activation:
+        return LeakyReLU(self.slope.value.to(index.device).expand(1, *shape).flatten()[index])
+
     def chord(self, lower: Tensor, upper: Tensor) -> Tensor:
         share = _ratio(upper.relu(), upper.relu() - lower.clamp_max(0))
         return share + (1 - share) * self.slope.like(lower)
