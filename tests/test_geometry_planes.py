@@ -141,6 +141,12 @@ def test_enclosures_hold_after_wide_noise(method):
     check_enclosure(torch.rand(1, 1, 9, 10), perturbations, method, torch.float32)
 
 
+def test_each_term_of_the_closed_form_is_covered_on_its_own():
+    basis = torch.tensor([[1.0, 1, 1], [-1, 0, 1], [1, 0, 1]])
+    images = torch.einsum("iy,jx->ijyx", basis, basis).reshape(1, 9, 3, 3) / 2 + 0.5
+    check_enclosure(images, bp.Translate((-0.4, 0.4), (-0.3, 0.3)), "closed", torch.float32)
+
+
 def check_planes(images, perturbations, method, **options):
     planes = bp.planes(images, perturbations, method, **options)
     steps = bp.Spec(images, None, perturbations).pipeline(CPU)
