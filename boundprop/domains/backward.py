@@ -62,6 +62,7 @@ class Substitution:
         entries: The most numbers that one tensor of rows may hold. More are done in parts.
         keep: Whether to return the coefficients.
         lines: Each activation's relaxation, if not the sweep's own.
+        watch: Is shown the rows that reach each activation.
     """
 
     sweep: Sweep
@@ -69,6 +70,7 @@ class Substitution:
     entries: int
     keep: bool = False
     lines: Callable[[int], Lines] | None = None
+    watch: Callable[[int, Rows], None] | None = None
 
     def __call__(self, start: dict[int, Rows]) -> Substituted:
         """Bound the sum of rows over one or more nodes, all in the same groups."""
@@ -115,6 +117,8 @@ class Substitution:
         return Substituted(torch.cat(lower), torch.cat(offset), kept)
 
     def _relax(self, partial: _Partial, k: int, rows: Rows) -> None:
+        if self.watch:
+            self.watch(k, rows)
         lines = (self.lines or self.sweep.lines)(k)
         partial.offset = partial.offset + rows.dot(lines.offset) - rows.reach(lines.offset_gap)
         slope, gap = rows.take(lines.slope)[:, None], rows.take(lines.slope_gap)[:, None]

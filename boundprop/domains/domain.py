@@ -1,6 +1,7 @@
 """The domains: policies over one forward pass and one back-substitution."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar, Literal
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from boundprop.domains.backward import Substitution
+from boundprop.domains.dual import Core
+from boundprop.domains.dual.slopes import improved
 from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing, Rows
 from boundprop.domains.sweep import Boxes, Ends, Sweep, total
@@ -17,8 +20,8 @@ from boundprop.specs.perturbation import Relaxation
 from boundprop.specs.properties import Clauses
 
 # Tensors that are stacked by subproblem, by name and node: "lower" and "upper" bound the input of
-# each activation.
-State = dict[tuple[str, int], Tensor]
+# each activation. A domain may key them by a record of its own instead.
+State = dict[tuple[str, Hashable], Tensor]
 
 # On a processor, chunks that stay in its cache are the fastest.
 _CPU_MEMORY = 2**26
@@ -51,7 +54,8 @@ class Bound:
     """For B subproblems and R = C K rows: row >= offset + coefficients (t - t0) >= lower.
 
     `lower` is sound and never NaN. `centre` is each row's value at the centre of the output's
-    enclosure: an estimate, not a bound.
+    enclosure: an estimate, not a bound. `points`, B x P, are worth trying as counterexamples, in
+    place of the corners that the coefficients suggest; NaN stands for none.
     """
 
     lower: Tensor
@@ -59,6 +63,7 @@ class Bound:
     coefficients: Tensor | None
     centre: Tensor
     sweep: Sweep
+    points: Tensor | None = None
 
     @property
     def ceiling(self) -> Tensor:
@@ -191,7 +196,21 @@ class Margins:
         if goal is None:
             again = self.bound(substitution)
             return replace(again, lower=torch.maximum(again.lower, bound.lower))
-        short = bound.lower.unflatten(1, (-1, self.clause_size)).amax(2) <= goal
+        short = self._shortfall(bound, goal) >= 0
+        if not hasty:
+            return self._redo(bound, substitution, short)
+        worst = self._shortfall(bound, goal).nan_to_num(-math.inf).argmax(1, keepdim=True)
+        first = torch.zeros_like(short).scatter_(1, worst, True) & short
+        bound = self._redo(bound, substitution, first)
+        room = bound.centre.unflatten(1, (-1, self.clause_size)).amax(2) - goal
+        hopeless = (first & (self._shortfall(bound, goal) > _HOPELESS * room)).any(1, keepdim=True)
+        bound = self._redo(bound, substitution, short & ~first & ~hopeless)
+        return replace(bound, skipped=short & ~first & hopeless)
+
+    def _shortfall(self, bound: Bound, goal: Tensor) -> Tensor:
+        return (goal - bound.lower.unflatten(1, (-1, self.clause_size)).amax(2)).nan_to_num(-1.0)
+
+    def _redo(self, bound: Bound, substitution: Substitution, short: Tensor) -> Bound:
         if not short.any():
             return bound
         packing, graph = Packing.of(short.repeat_interleave(self.clause_size, 1)), self.sweep.graph
@@ -246,15 +265,19 @@ class Crown(Domain):
         intermediate: Where the neurons' bounds come from: "interval" (CROWN-IBP), "forward"
             (forward + backward), or "crown", which substitutes back those that the forward form
             leaves unstable.
+        steps: Of gradient ascent on the lines' slopes (alpha-CROWN); 20 is usual. With "crown", the
+            bounds of the neurons that matter most are optimised too.
     """
 
     intermediate: Literal["interval", "forward", "crown"] = "crown"
+    steps: int = 0
 
     substitutes = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.one_of("intermediate", self.intermediate, ("interval", "forward", "crown"))
+        checks.whole("steps", self.steps, 0)
 
     @property
     def carries(self) -> bool:
@@ -263,6 +286,30 @@ class Crown(Domain):
     @property
     def refines(self) -> bool:
         return self.intermediate == "crown"
+
+    def bound(self, graph: Graph, boxes: Boxes, clauses: Clauses, request: Request) -> Bound:
+        if not self.steps:
+            return super().bound(graph, boxes, clauses, request)
+        # Beside the optimisation a float64 centre costs little, and its rounding would eat the gain.
+        precision = replace(request.precision, centre=torch.float64)
+        bound = super().bound(graph, boxes, clauses, replace(request, precision=precision))
+        margins, goal = Margins(bound.sweep, clauses), torch.full_like(bound.lower, math.inf)
+        if request.goal is not None:
+            goal = request.goal.repeat_interleave(margins.clause_size, 1)
+        short = (bound.lower <= goal).unflatten(1, (-1, margins.clause_size)).all(2)
+        short = short.repeat_interleave(margins.clause_size, 1) & (goal > -math.inf)
+        for b in short.any(1).nonzero()[:, 0].tolist():
+            rows = short[b].nonzero()[:, 0]
+            at = torch.full_like(rows, b), rows
+            problem = Core(bound.sweep, b), margins.rows[at], margins.base[at], goal[at]
+            found = improved(*problem, self.steps, self.refines)
+            lower = bound.lower.index_put(at, torch.maximum(found.lower, bound.lower[at]))
+            bound = replace(bound, lower=lower, offset=bound.offset.index_put(at, found.offset))
+            if bound.coefficients is not None:
+                bound = replace(
+                    bound, coefficients=bound.coefficients.index_put(at, found.coefficients)
+                )
+        return bound
 
 
 _NAMED = {"interval": Interval, "forward": Forward, "deeppoly": DeepPoly, "crown": Crown}

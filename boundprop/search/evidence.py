@@ -50,8 +50,17 @@ class Evidence:
     @cached_property
     def corner(self) -> Tensor:
         """B x P. Where in the box the linear bound is least."""
+        if self.bound.points is not None:
+            return self.bound.points[self.position]
         lower, upper = self.parents.lower, self.parents.upper
         return torch.lerp(lower, upper, (1 - self.coefficients.sign()) / 2)
+
+    @cached_property
+    def suspicious(self) -> Tensor:
+        """B. Whether that corner may be a counterexample."""
+        if self.bound.points is not None:
+            return ~self.corner.isnan().any(1)
+        return self.room <= self.fall.sum(1)
 
     @cached_property
     def fall(self) -> Tensor:

@@ -17,6 +17,10 @@ class Splitter(ABC):
         """The subproblems to start from."""
         return roots
 
+    def entering(self, roots: Subproblems) -> Subproblems:
+        """The same, for those that climb from an earlier stage."""
+        return roots
+
     def narrowed(self, evidence: Evidence, level: Tensor) -> tuple[Tensor, Tensor]:
         """Boxes outside which the parents' margins are proved to be at least `level`."""
         return evidence.parents.lower, evidence.parents.upper

@@ -153,12 +153,16 @@ class Search:
         if not len(parents):
             return
         if k + 1 < len(self.stages):
+            if splitter := self.stages[k + 1].splitter:
+                self.ledger.count(parents.index, -1)
+                parents = splitter.entering(parents)
+                self.ledger.count(parents.index, 1)
             self.frontier.push((k + 1, level), parents)
             return
         shortfall = (evidence.goal - parents.bound).nan_to_num(0.0, 0.0)
         levels = self._levels(k, level, parents.index, shortfall, deadline)
         if level < top and (levels > level).any():
-            self.frontier.push((k, level + 1), replace(parents[levels > level], state={}))
+            self.frontier.push((k, level + 1), parents[levels > level])
         self._abandon(parents[levels == level], EXHAUSTED if stage.splitter else TOO_LOOSE)
 
     def _probe(self, evidence: Evidence) -> Evidence:
@@ -168,7 +172,7 @@ class Search:
             failing = evidence.by_clause(evidence.bound.ceiling).amax(2) < 0
             self.ledger.stop(parents.index[failing.any(1)], NEGATIVE)
             return evidence
-        suspicious = (evidence.room <= evidence.fall.sum(1)).nonzero()[:, 0]
+        suspicious = evidence.suspicious.nonzero()[:, 0]
         if not len(suspicious):
             return evidence
         broke = self.falsifier.probe(parents.index[suspicious], evidence.corner[suspicious])

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from boundprop.domains import Crown, Domain
+from boundprop.search.neurons import Multipliers, NeuronSplits, Rooting
 from boundprop.search.parameters import ParameterSplits
 from boundprop.search.plan import Stage
 from boundprop.specs import checks
@@ -38,4 +39,6 @@ def plan(pipeline: Pipeline, domain: Domain | None, branch: Branch | None) -> li
         return [Stage(Crown("forward"), splits)]
     if warps:
         return [Stage(Crown(), splits)]
+    if os.environ.get("NEURONS") and branch:
+        return [Stage(Crown("forward")), Stage(Crown()), Stage(Rooting(steps=20)), Stage(Multipliers(), NeuronSplits())]
     return [Stage(Crown("forward")), Stage(Crown(), splits)]

@@ -1,0 +1,107 @@
+"""A sound bound from any multipliers.
+
+Back-substitution stops at each unstable neuron with some coefficient a on its output y, and starts
+again with the multiplier nu on its input z. What that leaves out is a y - nu z, with y = f(z): a
+function of one variable, which is minimised over the neuron's range. With nu = a slope this is
+CROWN; any other part of nu prices the ends of the range, which is how a split takes effect.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from boundprop.domains.backward import Substitution
+from boundprop.domains.dual.core import Core, Objective
+from boundprop.domains.dual.passes import Group
+from boundprop.domains.rows import Rows
+from boundprop.domains.sweep import total
+from boundprop.rounding import floor, gamma, proved
+
+# Weights are multiples of this, so that they sum to exactly 1.
+_GRID = 2.0**-22
+
+
+class Certified(NamedTuple):
+    """For B objectives: clause >= offset + coefficients (t - t0) >= lower, on their ranges."""
+
+    lower: Tensor
+    offset: Tensor
+    coefficients: Tensor
+
+
+def certify(core: Core, objective: Objective, nu: Tensor, weights: Tensor) -> Certified:
+    """The bounds that B x W multipliers and B x K weights of the rows prove, whatever they are."""
+    sweep, graph, count = core.sweep, core.sweep.graph, len(objective)
+    owner = torch.tensor([core.part.start], device=nu.device)
+    groups, nu = core.within(objective.width), nu.to(sweep.dtype)
+    base, rows = _mixed(core, objective, weights)
+    values = {} if rows is None else {graph.output: rows}
+    for group in groups:
+        before = values.get(group.source, nu.new_zeros(count, graph.nodes[group.source].size))
+        values[group.source] = before.index_add(1, group.index, nu[:, group.span])
+    start = {
+        k: Rows(x.view(1, count, *graph.nodes[k].shape), graph.nodes[k].shape, owner)
+        for k, x in values.items()
+    }
+
+    seen = {group.node: torch.zeros_like(nu[:, group.span]) for group in groups}
+    indices = {group.node: group.index for group in groups}
+
+    def watch(k: int, rows: Rows) -> None:
+        if k in indices:
+            seen[k] = rows.values.reshape(count, -1).gather(1, indices[k].expand(count, -1))
+
+    stops, lines = graph.stops - graph.wide_stops, core.lines.__getitem__
+    found = Substitution(sweep, stops, 1, keep=True, lines=lines, watch=watch)(start)
+    assert found.coefficients is not None
+    terms = [base, *(_left_out(core, objective, group, seen[group.node], nu) for group in groups)]
+    lower, offset = (proved(total([*terms, x[0].double()])) for x in (found.lower, found.offset))
+    empty = (objective.lower > objective.upper).any(1)
+    return Certified(lower.masked_fill(empty, math.inf), offset, found.coefficients[0])
+
+
+def _mixed(core: Core, objective: Objective, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The base and the row of a convex combination, which the clause's largest row exceeds."""
+    base, rows, size = objective.base, objective.rows, objective.base.shape[1]
+    if rows is None or size == 1:
+        return base[:, 0], None if rows is None else rows[:, 0]
+    weights = weights.double().nan_to_num(0.0, 0.0, 0.0).relu()
+    weights = (weights / weights.sum(1, keepdim=True) / _GRID).nan_to_num(0.0).floor() * _GRID
+    weights.scatter_add_(1, weights.argmax(1, keepdim=True), 1 - weights.sum(1, keepdim=True))
+    deviation = core.sweep.extents[core.sweep.graph.output].deviation[core.part].double()
+    reach = ((rows.double().abs() + floor(rows.dtype)) * deviation).sum(2)
+    room = gamma(size + 4, rows.dtype) * reach + gamma(size + 4, base.dtype) * base.abs()
+    mixed = (weights[:, None] @ rows.double())[:, 0].to(rows.dtype)
+    return (weights * (base - room)).sum(1) - floor(rows.dtype), mixed
+
+
+def _left_out(core: Core, objective: Objective, group: Group, a: Tensor, nu: Tensor) -> Tensor:
+    """A lower bound on the group's sum of a (y - its centre) - nu (z - its centre) + push z."""
+    sweep, span = core.sweep, group.span
+
+    def own(x: Tensor) -> Tensor:
+        return x[core.part].flatten(1)[:, group.index].double()
+
+    a, nu = a.double(), nu[:, span].double()
+    lower, upper = objective.lower[:, span].double(), objective.upper[:, span].double()
+    z, y = sweep.extents[group.source], sweep.extents[group.node]
+    pull = nu if objective.push is None else nu - objective.push[:, span]
+
+    # a f(z) - pull z = a (f(z) - slope z) + rest z for any slope, and the best leaves no rest.
+    slope = (pull / a).detach().nan_to_num(0.0, 0.0, 0.0)
+    least, most = group.layer.offsets(lower, upper, slope)
+    rest = a * slope - pull
+    ends = torch.minimum(a * least, a * most), torch.minimum(rest * lower, rest * upper)
+    size = a.abs()
+    sums = (ends[0] + ends[1]).sum(1) + nu @ own(z.centre)[0] - a @ own(y.centre)[0]
+
+    summed = (ends[0].abs() + pull.abs() * torch.maximum(-lower, upper) * 3).sum(1)
+    summed = summed + nu.abs() @ own(z.centre)[0].abs() + size @ own(y.centre)[0].abs()
+    room = gamma(len(group.index) + 16, torch.float64) * summed + floor(sweep.dtype)
+    # Activations that share an input have their multipliers added up in the sweep's format.
+    room = room + gamma(len(core.groups), sweep.dtype) * (nu.abs() @ own(z.deviation)[0])
+    if (stray := sweep.stray(group.node)) is not None:
+        room = room + size @ own(stray)[0] * (1 + gamma(len(group.index), torch.float64))
+    return sums - room

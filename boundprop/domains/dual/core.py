@@ -1,0 +1,113 @@
+"""The core of one subproblem: its U unstable neurons, laid end to end in topological order.
+
+Everything else in the graph is linear on the subproblem. So the inputs z of the unstable neurons,
+and the network's output, are affine in the parameters t and the outputs y of earlier ones.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from boundprop.domains.dual.passes import Group, Passes, ThroughGraph
+from boundprop.domains.sweep import Lines, Sweep
+from boundprop.layers import Activation
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """B clauses to bound from below, each where the first W neurons' inputs lie in given ranges.
+
+    A clause is the largest of its K rows, base + rows (output - its centre) + push z.
+
+    Attributes:
+        lower, upper: B x W, or 1 x W if all share them. W ends a group.
+        base: B x K, in float64.
+        rows: B x K x outputs.
+        push: B x W.
+    """
+
+    lower: Tensor
+    upper: Tensor
+    base: Tensor
+    rows: Tensor | None = None
+    push: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def __getitem__(self, part: Tensor | slice) -> "Objective":
+        shared = {"lower", "upper"} if len(self.lower) < len(self) else set()
+        stacked = {k: v for k, v in vars(self).items() if v is not None and k not in shared}
+        return replace(self, **{k: v[part] for k, v in stacked.items()})
+
+    @property
+    def width(self) -> int:
+        return self.lower.shape[1]
+
+
+class Core:
+    """Subproblem `b` of a sweep. With `like`, it has that core's neurons.
+
+    Attributes:
+        groups: The unstable neurons of each activation that has any.
+        lines: Each activation's relaxation, with zeros for the unstable neurons.
+        lower, upper: 1 x U. Bounds on z.
+        passes: The affine maps between the neurons.
+    """
+
+    def __init__(self, sweep: Sweep, b: int, like: "Core | None" = None) -> None:
+        self.sweep, self.part, graph = sweep, slice(b, b + 1), sweep.graph
+        self.groups: list[Group] = []
+        self.lines: dict[int, Lines] = {}
+        known = {group.node: group.index for group in like.groups} if like else {}
+        self.size = 0
+        for k in graph.activations:
+            node, (lower, upper) = graph.nodes[k], (end[self.part] for end in sweep.ranges[k])
+            assert isinstance(node.layer, Activation)
+            index = known.get(k, node.layer.unstable(lower, upper).flatten().nonzero()[:, 0])
+            lines = (x[self.part].flatten(1).index_fill(1, index, 0) for x in sweep.lines(k))
+            self.lines[k] = Lines(*(x.view_as(lower) for x in lines))
+            if len(index):
+                span = slice(self.size, self.size + len(index))
+                layer = node.layer.restricted(node.shape, index)
+                self.groups.append(Group(k, node.inputs[0], index, span, layer))
+                self.size = span.stop
+        self.lower, self.upper = self._ranges()
+        self.cells = [cell[self.part] for cell in sweep.cells]
+        self.passes: Passes = ThroughGraph(sweep, self.part, self.groups, self.lines)
+
+    def gathered(self, tensors: list[Tensor]) -> Tensor:
+        """The first groups' entries of one of the sweep's tensors for each: 1 x W."""
+        pairs = zip(self.groups, tensors, strict=False)
+        parts = [x[self.part].flatten(1)[:, group.index] for group, x in pairs]
+        return torch.cat([self.sweep.cells[0].radius[:1, :0], *parts], 1)
+
+    def narrow(self, group: Group, sign: int, neurons: Tensor, ends: Tensor) -> None:
+        """Record better lower (+1) or upper (-1) ends for some of a group, in the sweep as well."""
+        ranges, side = list(self.sweep.ranges[group.node]), sign < 0
+        at = torch.full_like(neurons, self.part.start), group.index[neurons - group.span.start]
+        ranges[side] = ranges[side].flatten(1).index_put(at, ends).view_as(ranges[side])
+        self.sweep.ranges[group.node] = ranges[0], ranges[1]
+        self.lower, self.upper = self._ranges()
+
+    def _ranges(self) -> tuple[Tensor, Tensor]:
+        ranges = [self.sweep.ranges[group.node] for group in self.groups]
+        return self.gathered([x for x, _ in ranges]), self.gathered([x for _, x in ranges])
+
+    def within(self, width: int) -> list[Group]:
+        return [group for group in self.groups if group.span.stop <= width]
+
+    def minimizer(self, coefficients: Tensor) -> Tensor:
+        """The t - t0 at which B x P coefficients are least: the gradient of their minimum."""
+        points = []
+        sizes = self.sweep.graph.pipeline.region.sizes
+        for cell, rows in zip(self.cells, coefficients.split(sizes, 1), strict=True):
+            if cell.is_box:
+                points.append(rows.sign().mul_(-cell.radius))
+                continue
+            with torch.enable_grad():
+                rows = rows.detach().requires_grad_()
+                (point,) = torch.autograd.grad(cell.minimize(rows[None]).sum(), rows)
+            points.append(point.nan_to_num(0.0, 0.0, 0.0))
+        return torch.cat(points, 1) if len(points) > 1 else points[0]
