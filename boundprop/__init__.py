@@ -20,6 +20,8 @@ _EXPORTS = {
     "io.models": "load",
     "io.example": "example",
     "io.vnnlib": "read_vnnlib",
+    "io.vnnlib.export": "Exported export_vnnlib",
+    "reference": "Minima minima",
     "layers": "PiecewiseLinear Smooth",
     "specs.spec": "Spec",
     "specs.geometry": "Light Planes Rotate Scale Shear Translate planes",

@@ -20,7 +20,8 @@ def replay(task: Task, index: Tensor, points: Tensor) -> list[Counterexample | N
         for n, member, x, y in zip(index[part].tolist(), members, inputs, outputs, strict=True):
             broken = bool(y.isfinite().all()) and task.spec.property.broken(task.clauses, n, x, y)
             parameters = task.pipeline.describe(member.clone(), n) if broken else {}
-            found.append(Counterexample(parameters, x.clone(), y.clone()) if broken else None)
+            output = y[: task.model_outputs].clone()
+            found.append(Counterexample(parameters, x.clone(), output) if broken else None)
     return found
 
 

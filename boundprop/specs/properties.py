@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from boundprop.errors import SpecError
+from boundprop.network import Network
 from boundprop.rounding import sum_up
 from boundprop.specs import checks
 
@@ -56,6 +57,10 @@ class Property(ABC):
     @abstractmethod
     def clauses(self, labels: Tensor | None, count: int, outputs: int) -> Clauses:
         """The normal form, for `count` inputs of a network with that many outputs."""
+
+    def observed(self, network: Network) -> Network:
+        """The network, with whatever else the rows speak of appended to its outputs."""
+        return network
 
     def broken(self, clauses: Clauses, index: int, input: Tensor, output: Tensor) -> bool:
         """Whether a finite `output` breaks the property of input `index`, in exact arithmetic."""

@@ -15,6 +15,7 @@ class Task:
     """What bounds, attacks and the search all work on."""
 
     def __init__(self, network: Network, spec: Spec, device: str | torch.device | None) -> None:
+        self.model_outputs, network = network.outputs, spec.property.observed(network)
         self.network, self.spec = network, spec
         self.device = device = _usable(spec.images.device if device is None else device)
         if network.softmax and not spec.property.ranks:

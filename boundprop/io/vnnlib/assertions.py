@@ -4,14 +4,12 @@ import itertools
 from fractions import Fraction
 
 from boundprop.errors import FormatError
+from boundprop.io.vnnlib import float32
 from boundprop.io.vnnlib.declarations import Declarations
-from boundprop.io.vnnlib.formula import And, End, Formula, Or, Row
+from boundprop.io.vnnlib.formula import And, End, Formula, Or, Row, Sum
 from boundprop.io.vnnlib.syntax import Term, number, shown
 
 MAX_BITS = 2**13
-
-# A linear expression: each variable's coefficient, and the constant under None.
-Sum = dict[int | None, Fraction]
 
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<=", "==": "!=", "!=": "=="}
 _SPELLINGS = {"=": "==", "distinct": "!="} | {name: name for name in _OPPOSITE}
@@ -21,7 +19,7 @@ def formula(term: Term, names: Declarations, negated: bool = False) -> Formula:
     match term:
         case [str(word), left, right] if word in _SPELLINGS:
             relation = _OPPOSITE[_SPELLINGS[word]] if negated else _SPELLINGS[word]
-            return _end(relation, left, right, names) or _comparison(relation, left, right, names)
+            return _comparison(relation, left, right, names)
         case [("<=" | "<" | ">=" | ">" | "=") as word, _, _, _, *_]:
             links = ([word, *pair] for pair in itertools.pairwise(term[1:]))
             return formula(["and", *links], names, negated)
@@ -36,33 +34,41 @@ def formula(term: Term, names: Declarations, negated: bool = False) -> Formula:
     raise FormatError(f"{shown(term)} is not a comparison, or an and, or or not of comparisons")
 
 
-def _end(relation: str, left: Term, right: Term, names: Declarations) -> End | None:
-    """An input against a numeral, which is nearly all of a large file, with no arithmetic."""
-    if isinstance(left, str) and isinstance(right, str) and relation[0] in "<>":
-        variable = names.variable(left)
-        if variable is not None and variable >= 0 and (value := number(right)) is not None:
-            return End(variable, relation[0] == "<", value, "=" not in relation)
-    return None
-
-
 def _comparison(relation: str, left: Term, right: Term, names: Declarations) -> Formula:
-    difference = _sum(["-", left, right], names)
-    strict = relation in ("<", ">", "!=")
-    if relation[0] == "<":
-        return _at_most_zero(difference, strict)
-    reverse = _at_most_zero(_scaled(difference, Fraction(-1)), strict)
-    if relation[0] == ">":
-        return reverse
-    return (Or if strict else And)([_at_most_zero(difference, strict), reverse])
+    if relation == "==":
+        return And([_below(left, right, False, names), _below(right, left, False, names)])
+    if relation == "!=":
+        return Or([_below(left, right, True, names), _below(right, left, True, names)])
+    low, high = (left, right) if relation[0] == "<" else (right, left)
+    return _below(low, high, "=" not in relation, names)
 
 
-def _at_most_zero(total: Sum, strict: bool) -> End | Row:
-    constant = total.get(None, Fraction(0))
-    terms = tuple(sorted((v, c) for v, c in total.items() if v is not None and c))
-    if len(terms) == 1 and terms[0][0] >= 0:
-        variable, coefficient = terms[0]
-        return End(variable, coefficient > 0, -constant / coefficient, strict)
-    return Row(terms, constant, strict)
+def _below(low: Term, high: Term, strict: bool, names: Declarations) -> End | Row:
+    if end := _end(low, high, True, strict, names) or _end(high, low, False, strict, names):
+        return end
+    if names.float32:
+        low, high = float32.folded(low), float32.folded(high)
+    difference = _sum(["-", low, high], names)
+    if names.float32 and (isinstance(low, list) or isinstance(high, list)):
+        return float32.Computed(low, high, strict, names).row(difference)
+    row = Row.of(difference, strict)
+    if len(row.terms) == 1 and row.terms[0][0] >= 0:
+        variable, coefficient = row.terms[0]
+        return End(variable, coefficient > 0, -row.constant / coefficient, strict)
+    return row
+
+
+def _end(name: Term, limit: Term, upper: bool, strict: bool, names: Declarations) -> End | None:
+    """An input against a numeral, which is nearly all of a large file, with no arithmetic."""
+    if not (isinstance(name, str) and isinstance(limit, str)):
+        return None
+    variable = names.variable(name)
+    if variable is None or variable < 0 or (written := number(limit)) is None:
+        return None
+    if not names.float32:
+        return End(variable, upper, written, strict)
+    value = float32.rounded(written)
+    return End(variable, upper, value, strict, value > written if upper else value < written)
 
 
 def _sum(term: Term, names: Declarations) -> Sum:

@@ -32,7 +32,7 @@ def tightened(ends: Iterable[End], base: Ends) -> dict[tuple[int, bool], End]:
 
 def _cuts(end: End, known: End) -> bool:
     if end.value == known.value:
-        return end.strict > known.strict
+        return (end.strict, end.widened) > (known.strict, known.widened)
     return (end.value < known.value) == end.upper
 
 
@@ -102,7 +102,8 @@ def _rounded(end: End) -> tuple[float, float, float]:
     nearest, outward = to_float(end.value), math.inf if end.upper else -math.inf
     exact = Decimal.from_float(nearest)
     if exact == end.value:
-        return nearest, nearest, math.nextafter(nearest, -outward) if end.strict else nearest
+        avoided = end.strict or end.widened
+        return nearest, nearest, math.nextafter(nearest, -outward) if avoided else nearest
     if (exact < end.value) == end.upper:
         return nearest, math.nextafter(nearest, outward), nearest
     return nearest, nearest, math.nextafter(nearest, -outward)

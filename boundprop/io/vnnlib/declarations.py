@@ -12,6 +12,7 @@ ELEMENT_TYPES = ("real", "float32")
 VERSIONS = ("2.0", "2.1")
 
 _CONSTANT = re.compile(r"([XY])_(0|[1-9][0-9]{0,8})")
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _INDEXED = re.compile(r"([^\[]+)(?:\[([0-9]{1,9}(?:,[0-9]{1,9})*)?\])?")
 
 
@@ -34,6 +35,7 @@ class Declarations:
     def __init__(self) -> None:
         self.version: str | None = None
         self.network: str | None = None
+        self.float32 = False
         self._tensors: list[Declared] = []
         self._numbers: dict[str, int] = {}
 
@@ -57,7 +59,7 @@ class Declarations:
     def variable(self, word: str) -> int | None:
         """The number of the variable that a word names, if it does."""
         found = self._numbers.get(word)
-        if found is None and self._tensors:
+        if found is None and self._tensors and word[0].isalpha():
             name, index = _indexed(word)
             for output, tensor in enumerate(self._tensors):
                 if name == tensor.name:
@@ -100,11 +102,17 @@ class Declarations:
                 )
         if x == y:
             raise FormatError(f"{shown(x)} is declared twice")
+        if self._tensors[0].element != self._tensors[1].element:
+            raise FormatError(f"{shown(x)} and {shown(y)} must have the same element type")
+        self.float32 = self._tensors[0].element == "float32"
 
 
 def _tensor(name: str, kind: str) -> Declared:
     element, shape = _indexed(kind)
-    if element not in ELEMENT_TYPES or "[" not in kind or "[" in name:
+    element = "real" if element == "Real" else element
+    if not _NAME.fullmatch(name):
+        raise FormatError(f"{shown(name)} must be a letter followed by letters, digits and '_'")
+    if element not in ELEMENT_TYPES or "[" not in kind:
         raise FormatError(
             f"{shown(name)} must be {' or '.join(ELEMENT_TYPES)} with a shape, not {shown(kind)}"
         )

@@ -5,7 +5,7 @@ The assertions describe a counterexample. Variables are numbered: input i is i, 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -17,15 +17,22 @@ MAX_CASES = 100_000
 MAX_COMPARISONS = 2**23
 
 Exact = Decimal | Fraction
+# A linear expression: each variable's coefficient, and the constant under None.
+Sum = dict[int | None, Fraction]
 
 
 class End(NamedTuple):
-    """One end of an input's range."""
+    """One end of an input's range.
+
+    It is `widened` if rounding its numeral to float32 has moved it outward. Counterexamples keep
+    off such an end, so that they also meet the numeral as it is written.
+    """
 
     variable: int
     upper: bool
     value: Exact
     strict: bool
+    widened: bool = False
 
     def holds(self, values: Sequence[Exact]) -> bool:
         x = values[self.variable]
@@ -33,13 +40,26 @@ class End(NamedTuple):
 
 
 class Row(NamedTuple):
-    """constant + the sum of coefficient * variable is at most 0, or below 0 if `strict`."""
+    """constant + the sum of coefficient * variable is at most 0, or below 0 if `strict`.
+
+    For a comparison in rounded arithmetic, `judge` says where it holds. The row then only contains
+    that set, with the sum of coefficient * |variable| over `slack` in place of 0.
+    """
 
     terms: tuple[tuple[int, Fraction], ...]
     constant: Fraction
     strict: bool
+    slack: tuple[tuple[int, Fraction], ...] = ()
+    judge: Callable[[Sequence[Exact]], bool] | None = None
+
+    @classmethod
+    def of(cls, total: Sum, strict: bool) -> "Row":
+        terms = tuple((v, c) for v, c in total.items() if v is not None and c)
+        return cls(terms, total.get(None, Fraction(0)), strict)
 
     def holds(self, values: Sequence[Exact]) -> bool:
+        if self.judge:
+            return self.judge(values)
         total = sum((c * Fraction(values[v]) for v, c in self.terms), self.constant)
         return total < 0 if self.strict else total <= 0
 

@@ -19,8 +19,11 @@ from torch import Tensor
 from boundprop.errors import FormatError, SpecError
 from boundprop.io.vnnlib import assertions, syntax
 from boundprop.io.vnnlib.boxes import ExactBoxes, crossed, tightened
+from boundprop.io.vnnlib.columns import Columns
 from boundprop.io.vnnlib.declarations import Declarations, Declared
-from boundprop.io.vnnlib.formula import And, End, Formula, Row, normal_form, to_float
+from boundprop.io.vnnlib.formula import And, End, Exact, Formula, Row, normal_form, to_float
+from boundprop.network import Network
+from boundprop.results import Guarantee
 from boundprop.specs.properties import Clauses, Property
 from boundprop.specs.spec import Spec
 
@@ -53,11 +56,10 @@ class Query(Property):
 
     def __post_init__(self) -> None:
         rows = [row for cases in self.cases for case in cases for row in case]
-        self.ranks = all(map(_compares_classes, rows))
-        if any(v >= 0 for row in rows for v, _ in row.terms):
-            raise FormatError("a comparison joins an input with another variable")
+        self._columns = columns = Columns(rows, self.output.size)
+        self.ranks = columns.count == self.output.size and all(map(_compares_classes, rows))
         longest = max(len(case) for cases in self.cases for case in cases)
-        shape = (len(self.cases), max(map(len, self.cases)), longest, self.output.size)
+        shape = (len(self.cases), max(map(len, self.cases)), longest, columns.count)
         _check_entries(shape)
         weight, bias = np.zeros(shape), np.zeros(shape[:3])
         for n, cases in enumerate(self.cases):
@@ -65,19 +67,46 @@ class Query(Property):
                 for k, row in enumerate(case):
                     bias[n, c, k] = to_float(row.constant)
                     for variable, coefficient in row.terms:
-                        weight[n, c, k, ~variable] = _coefficient(coefficient)
+                        weight[n, c, k, columns.values[variable]] = _coefficient(coefficient)
+                    for variable, coefficient in row.slack:
+                        weight[n, c, k, columns.magnitudes[variable]] = -_coefficient(coefficient)
                 weight[n, c, k + 1 :], bias[n, c, k + 1 :] = weight[n, c, k], bias[n, c, k]
             weight[n, c + 1 :], bias[n, c + 1 :] = weight[n, c], bias[n, c]
         self._clauses = Clauses(torch.from_numpy(weight), torch.from_numpy(bias))
 
+    @property
+    def guarantee(self) -> Guarantee:
+        """The arithmetic that the query asks a proof to cover."""
+        return "float32" if self.input.element == "float32" else "real"
+
+    def observed(self, network: Network) -> Network:
+        if network.outputs != self.output.size:
+            raise SpecError(
+                f"the query has {self.output.size} outputs, but the network has {network.outputs}"
+            )
+        declared, taken = ([n for n in s if n > 1] for s in (self.input.shape, network.input_shape))
+        if declared not in (taken, [network.nodes[0].size]):
+            raise SpecError(
+                f"the query's input has shape {self.input.shape}, "
+                f"but the network takes {network.input_shape}"
+            )
+        if self.guarantee == "float32" and network.dtype != torch.float32:
+            raise SpecError(f"the query is float32, but the network takes {network.dtype}")
+        return self._columns.appended_to(network)
+
     def clauses(self, labels: Tensor | None, count: int, outputs: int) -> Clauses:
-        if outputs != self.output.size:
-            raise SpecError(f"the query has {self.output.size} outputs, the network {outputs}")
         return self._clauses
 
     def broken(self, clauses: Clauses, index: int, input: Tensor, output: Tensor) -> bool:
-        outputs = map(Decimal.from_float, reversed(output.tolist()))
+        outputs = map(Decimal.from_float, reversed(output[: self.output.size].tolist()))
         return self.formula.holds([*self.boxes.member(index, input), *outputs])
+
+    def assignment(self, input: Tensor, output: Tensor) -> tuple[list[Exact], list[Exact]]:
+        """The exact inputs and outputs with which a counterexample satisfies the formula."""
+        box = next(
+            n for n in range(len(self.cases)) if self.broken(self._clauses, n, input, output)
+        )
+        return self.boxes.member(box, input), list(map(Decimal.from_float, output.tolist()))
 
 
 def read_vnnlib(path: str | os.PathLike[str]) -> Spec:
@@ -106,6 +135,8 @@ def parse(text: str) -> Spec:
     boxes, cases = _grouped(formula, input)
     query = Query(names.network, input, output, formula, boxes, cases)
     centres = (boxes.nearest[0] / 2 + boxes.nearest[1] / 2).clamp(*boxes.nearest)
+    batched = len(input.shape) > 1 and input.shape[0] == 1
+    centres = centres.view(len(centres), *(input.shape[batched:] or (1,)))
     return Spec(centres, None, boxes, query, clip=None, queries=[0] * len(centres))
 
 
@@ -144,10 +175,8 @@ def _check_entries(shape: tuple[int, ...]) -> None:
 
 
 def _compares_classes(row: Row) -> bool:
-    outputs = [c for variable, c in row.terms if variable < 0]
-    return not outputs or (
-        len(outputs) == len(row.terms) == 2 and not row.constant and not sum(outputs)
-    )
+    weights = [c for _, c in row.terms]
+    return not weights or (len(weights) == 2 and not row.constant and not sum(weights))
 
 
 def _coefficient(value: Fraction) -> float:
