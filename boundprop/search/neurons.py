@@ -127,8 +127,8 @@ class Multipliers(Crown):
             certified.coefficients[:, None].expand(-1, rows, -1),
             centre.expand(len(boxes), -1),
             checker.sweep,
-            points,
-            {(name, root): value for name, value in state.items()},
+            points=points,
+            state={(name, root): value for name, value in state.items()},
         )
 
     def state(self, bound: Bound) -> State:
