@@ -1,7 +1,6 @@
 """Remake the demo's network and images in boundprop/data/, from the Fashion-MNIST files."""
 
 import argparse
-import gzip
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +8,9 @@ import torch
 from architectures import fashion_small
 
 import boundprop as bp
-from boundprop.training import Augmented, Schedule, export, fit
-
-DATA = Path(__file__).parents[1] / "boundprop" / "data"
-
-
-def read(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
-    images = gzip.decompress((folder / f"{part}-images-idx3-ubyte.gz").read_bytes())
-    labels = gzip.decompress((folder / f"{part}-labels-idx1-ubyte.gz").read_bytes())
-    pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 1, 28, 28)
-    return pixels.copy(), np.frombuffer(labels, np.uint8, offset=8).astype(np.int64)
+from boundprop.io.example import FOLDER
+from boundprop.io.images import read_images
+from boundprop.training import Augmented, Certified, Schedule, Standard, export, fit
 
 
 def main() -> None:
@@ -27,15 +19,24 @@ def main() -> None:
     folder = parser.parse_args().folder
 
     torch.manual_seed(0)
-    model, loss = fashion_small(), Augmented(bp.Rotate(-12, 12))
-    options = {"epochs": 8, "learning_rate": 2e-3, "schedule": Schedule(0, 0), "progress": True}
-    fit(model, *read(folder, "train"), loss, **options)
-    export(model, DATA / "fashion.onnx", (1, 28, 28))
+    model = fashion_small()
+    light = Certified(bp.Fourier(bp.lowpass(2), pixel_eps=12 / 255, norm="box"))
+    fit(
+        model,
+        *read_images(folder / "train-images-idx3-ubyte.gz"),
+        Augmented(bp.Rotate(-12, 12), then=0.9 * Standard() + 0.1 * light),
+        epochs=5,
+        learning_rate=3e-3,
+        schedule=Schedule(0.05, 0.5),
+        progress=True,
+    )
+    export(model, FOLDER / "fashion.onnx", (1, 28, 28))
 
-    images, labels = read(folder, "t10k")
-    np.savez_compressed(DATA / "fashion_test.npz", images=images[:100], labels=labels[:100])
-    correct = model(torch.from_numpy(images) / 255).argmax(1).numpy() == labels
-    print(f"{correct.mean():.2%} of {len(labels):,} test images are classified correctly")
+    images, labels = read_images(folder / "t10k-images-idx3-ubyte.gz")
+    pixels = (images[:100] * 255).round().byte()
+    np.savez_compressed(FOLDER / "fashion_test.npz", images=pixels, labels=labels[:100])
+    accuracy = (model(images).argmax(1) == labels).double().mean()
+    print(f"{accuracy:.2%} of {len(images):,} test images are classified correctly")
 
 
 if __name__ == "__main__":
