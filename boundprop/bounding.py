@@ -8,6 +8,7 @@ from torch import Tensor
 
 from boundprop.domains import Bound, Boxes, Domain, Graph, Request, in_chunks, named
 from boundprop.domains.sweep import total
+from boundprop.heap import retained_heap
 from boundprop.io.models import Model, trace
 from boundprop.rounding import Precision, gamma, proved, round_down, standard_arithmetic
 from boundprop.specs.pipeline import unused
@@ -61,7 +62,7 @@ def bounds(
         device: Where to work. By default, where the images are.
     """
     chosen = named(domain)
-    with standard_arithmetic():
+    with standard_arithmetic(), retained_heap():
         task = Task(trace(net, spec.images.shape[1:]), spec, device)
         graph, region = Graph(task), task.pipeline.region
         boxes = Boxes(torch.arange(len(spec), device=task.device), region.lower, region.upper)

@@ -10,6 +10,7 @@ from torch import Tensor
 from boundprop.attacks import PGD, Attack, baseline
 from boundprop.domains import Boxes, Domain, Graph, named
 from boundprop.errors import SpecError
+from boundprop.heap import retained_heap
 from boundprop.io.models import Model, load
 from boundprop.results import Guarantee, Ranges, Result, Results, Status
 from boundprop.rounding import standard_arithmetic
@@ -63,7 +64,7 @@ def verify(
         _option("branch", branch, Branch, Branch()),
     )
     survey = splits.survey if splits else 0
-    with standard_arithmetic(), torch.no_grad():
+    with standard_arithmetic(), retained_heap(), torch.no_grad():
         run = _Run(net, spec, timeout, hunt, device, stops=not survey)
         execution = torch.float32 if guarantee == "float32" else None
         if execution and run.task.network.dtype.itemsize < execution.itemsize:
@@ -95,7 +96,7 @@ def attack(
 ) -> Results:
     """Only look for counterexamples, by PGD or another `method`. Each input is falsified or unknown."""
     hunt = _option("method", True if method is None else method, Attack, PGD())
-    with standard_arithmetic(), torch.no_grad():
+    with standard_arithmetic(), retained_heap(), torch.no_grad():
         run = _Run(net, spec, timeout, hunt, device, stops=True)
         assert run.falsifier
         for index, goal, _ in run.waves():

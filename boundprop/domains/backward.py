@@ -183,16 +183,16 @@ class Substitution:
             parts.append(rows)
         return torch.cat(parts, 2)
 
-    def tightened(self, k: int, bounds: Ends) -> Ends:
-        """The bounds on activation `k`'s input, substituted back wherever it is unstable.
+    def tightened(self, k: int, bounds: Ends, loose: Tensor) -> Ends:
+        """The bounds on activation `k`'s input, substituted back where unstable and `loose`.
 
         Upper bounds come first: a ReLU that they prove inactive needs no lower one.
         """
         layer, (i,) = self.sweep.graph.nodes[k].layer, self.sweep.graph.nodes[k].inputs
         assert isinstance(layer, Activation)
         lower, upper = bounds
-        upper = -self._raise(i, -1, -upper, layer.unstable(lower, upper) | upper.isnan())
-        return self._raise(i, 1, lower, layer.unstable(lower, upper) | lower.isnan()), upper
+        upper = -self._raise(i, -1, -upper, layer.unstable(lower, upper) & loose)
+        return self._raise(i, 1, lower, layer.unstable(lower, upper) & loose), upper
 
     def _raise(self, k: int, sign: int, known: Tensor, wanted: Tensor) -> Tensor:
         """Improve the `known` lower bounds on sign x, for the wanted neurons of node `k`."""

@@ -14,6 +14,7 @@ from boundprop.domains.dual.slopes import improved
 from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing, Rows
 from boundprop.domains.sweep import Boxes, Ends, Sweep, total
+from boundprop.enclosure import Enclosure
 from boundprop.rounding import Precision, gamma, proved, round_down, round_up
 from boundprop.specs import checks
 from boundprop.specs.perturbation import Relaxation
@@ -23,6 +24,9 @@ from boundprop.specs.properties import Clauses
 # each activation. A domain may key them by a record of its own instead.
 State = dict[tuple[str, Hashable], Tensor]
 
+# Substitution can only win back a neuron's error, so it is skipped where that is a smaller share of
+# the neuron's width than this.
+_LOOSE = 1 / 16
 # On a processor, chunks that stay in its cache are the fastest.
 _CPU_MEMORY = 2**26
 # How many tensors a bound keeps of each node, and of the rows on their way back.
@@ -38,6 +42,8 @@ class Request:
         state: What a parent's bound handed down.
         deadline: On `time.perf_counter`. Past it, `OutOfTime` is raised.
         coefficients, layers: Whether to return those.
+        hasty: The subproblem will be split if any clause fails. So the worst is substituted back
+            first, and the others only if that one is proved.
     """
 
     precision: Precision = field(default_factory=Precision)
@@ -47,15 +53,17 @@ class Request:
     deadline: float = math.inf
     coefficients: bool = False
     layers: bool = False
+    hasty: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """For B subproblems and R = C K rows: row >= offset + coefficients (t - t0) >= lower.
+    """For B subproblems and R = C K rows: row >= lower, and >= offset + coefficients (t - t0).
 
     `lower` is sound and never NaN. `centre` is each row's value at the centre of the output's
     enclosure: an estimate, not a bound. `points`, B x P, are worth trying as counterexamples, in
-    place of the corners that the coefficients suggest; NaN stands for none.
+    place of the corners that the coefficients suggest; NaN stands for none. No row is further from
+    its `centre` than its `reach`. `skipped` marks the B x C clauses that haste passed over.
     """
 
     lower: Tensor
@@ -64,11 +72,13 @@ class Bound:
     centre: Tensor
     sweep: Sweep
     points: Tensor | None = None
+    reach: Tensor | float = math.inf
+    skipped: Tensor | None = None
 
     @property
     def ceiling(self) -> Tensor:
-        """An estimate of each row's largest value: the mirror image of `lower`."""
-        return 2 * self.centre - self.lower
+        """Each row's largest value over the output's enclosure, up to rounding."""
+        return self.centre + self.reach
 
     @property
     def centres(self) -> Tensor:
@@ -123,11 +133,12 @@ class Domain:
         entries = self._memory(graph) // (_ROW_COPIES * sweep.dtype.itemsize)
         back = Substitution(sweep, graph.stops, entries)
 
-        def tighten(k: int, bounds: Ends) -> Ends:
+        def tighten(k: int, z: Enclosure, bounds: Ends) -> Ends:
             if request.state:
                 bounds = _meet(bounds, (request.state["lower", k], request.state["upper", k]))
-            exact = graph.forward_is_exact(graph.nodes[k].inputs[0], self.carries)
-            return back.tightened(k, bounds) if self.refines and not exact else bounds
+            if not self.refines or graph.forward_is_exact(graph.nodes[k].inputs[0], self.carries):
+                return bounds
+            return back.tightened(k, bounds, ~(z.error < _LOOSE * z.deviation))
 
         tightens = self.refines or bool(request.state)
         sweep.run(self.carries, tighten if tightens else None, request.layers)
@@ -138,7 +149,7 @@ class Domain:
         if not self.substitutes:
             return bound
         stops = graph.stops - graph.wide_stops if request.coefficients else graph.stops
-        return margins.improve(bound, replace(back, stops=stops), request.goal)
+        return margins.improve(bound, replace(back, stops=stops), request.goal, request.hasty)
 
     def state(self, bound: Bound) -> State:
         """What is worth handing down to the subproblems' children."""
@@ -183,15 +194,18 @@ class Margins:
         room = (
             weight.abs() @ (size + deviation * exact) + (weight - self.rows).abs() @ deviation * 2
         )
+        self.reach = (weight.abs() @ deviation)[..., 0]
         self.base = self.centre - room[..., 0] - bias.abs() * exact
 
     def bound(self, substitution: Substitution) -> Bound:
         graph = self.sweep.graph
         found = substitution({graph.output: Rows(self.rows, graph.nodes[-1].shape)})
         lower, offset = self.shifted(self.base, found.lower), self.shifted(self.base, found.offset)
-        return Bound(lower, offset, found.coefficients, self.centre, self.sweep)
+        return Bound(lower, offset, found.coefficients, self.centre, self.sweep, reach=self.reach)
 
-    def improve(self, bound: Bound, substitution: Substitution, goal: Tensor | None) -> Bound:
+    def improve(
+        self, bound: Bound, substitution: Substitution, goal: Tensor | None, hasty: bool = False
+    ) -> Bound:
         """`bound`, with the rows of every clause that is short of its goal bounded again."""
         if goal is None:
             again = self.bound(substitution)
@@ -199,11 +213,10 @@ class Margins:
         short = self._shortfall(bound, goal) >= 0
         if not hasty:
             return self._redo(bound, substitution, short)
-        worst = self._shortfall(bound, goal).nan_to_num(-math.inf).argmax(1, keepdim=True)
+        worst = self._shortfall(bound, goal).argmax(1, keepdim=True)
         first = torch.zeros_like(short).scatter_(1, worst, True) & short
         bound = self._redo(bound, substitution, first)
-        room = bound.centre.unflatten(1, (-1, self.clause_size)).amax(2) - goal
-        hopeless = (first & (self._shortfall(bound, goal) > _HOPELESS * room)).any(1, keepdim=True)
+        hopeless = (first & (self._shortfall(bound, goal) >= 0)).any(1, keepdim=True)
         bound = self._redo(bound, substitution, short & ~first & ~hopeless)
         return replace(bound, skipped=short & ~first & hopeless)
 
@@ -223,9 +236,8 @@ class Margins:
         if coefficients is not None and found.coefficients is not None:
             coefficients = coefficients.index_put(at, packing.unpack(found.coefficients))
         lower = bound.lower.index_put(at, torch.maximum(lower, bound.lower[at]))
-        return Bound(
-            lower, bound.offset.index_put(at, offset), coefficients, self.centre, self.sweep
-        )
+        offset = bound.offset.index_put(at, offset)
+        return replace(bound, lower=lower, offset=offset, coefficients=coefficients)
 
     @staticmethod
     def shifted(base: Tensor, deviation: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Rows:
     window: Window | None = None
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     def __getitem__(self, part: slice) -> "Rows":
         window = self.window and replace(self.window, anchors=self.window.anchors[part])

@@ -115,7 +115,7 @@ class Sweep:
     def run(
         self,
         carry: bool,
-        tighten: Callable[[int, Ends], Ends] | None = None,
+        tighten: Callable[[int, Enclosure, Ends], Ends] | None = None,
         keep_bounds: bool = False,
     ) -> None:
         """Propagate the sources, with their generators if `carry`, or else as intervals.
@@ -128,7 +128,7 @@ class Sweep:
             inputs = [live[i] for i in node.inputs]
             if isinstance(node.layer, Activation):
                 bounds = self.bounds(inputs[0], node.layer)
-                self.ranges[k] = tighten(k, bounds) if tighten else bounds
+                self.ranges[k] = tighten(k, inputs[0], bounds) if tighten else bounds
                 live[k] = self._activated(node.layer, inputs[0], self.ranges[k], bool(tighten))
             elif node.layer is not None:
                 live[k] = affine(node.layer, _alike(inputs))
@@ -187,15 +187,16 @@ class Sweep:
         centre, out = z.centre.to(self.dtype), y.centre.to(self.dtype)
         least = torch.addcmul(below.offset - out, below.slope, centre)
         most = torch.addcmul(above.offset - out, above.slope, centre)
-        slope, slope_gap = (above.slope + below.slope) * 0.5, (above.slope - below.slope) * 0.5
-        offset, gap = (most + least) * 0.5, (most - least) * 0.5
+        slope, offset = torch.lerp(below.slope, above.slope, 0.5), torch.lerp(least, most, 0.5)
+        slope_gap, gap = above.slope - slope, most - offset
 
-        room = torch.add(z.size, z.deviation) * gamma(10, self.dtype)
+        # Rounding: of the rows and the offsets, of what fed the input, and of the inner products.
+        room, rounded = z.size + z.deviation, gamma(14, self.dtype)
         if i in self.graph.only_activated and (noise := self.noise(i)) is not None:
-            room = torch.add(room, noise, alpha=1 + gamma(6, self.dtype))
-        summed = (offset.abs() + gap.abs()) * self.roundoff(k)
-        gap = torch.addcmul(gap + summed, slope.abs() + slope_gap.abs(), room)
-        gap = torch.add(gap, y.size, alpha=gamma(10, self.dtype))
+            room.add_(noise, alpha=1 / rounded)
+        gap = torch.add(gap, offset.abs().add_(gap.abs()), alpha=self.roundoff(k))
+        gap.addcmul_(slope.abs().add_(slope_gap.abs()), room, value=rounded)
+        gap.add_(y.size, alpha=rounded)
         if (stray := self.stray(k)) is not None:
             gap = gap + stray
         return Lines(slope, slope_gap, offset, gap)
@@ -211,7 +212,7 @@ class Sweep:
 
     def roundoff(self, k: int) -> float:
         """The relative error of an inner product over node `k`, once added to a running total."""
-        return gamma(self.graph.nodes[k].size + 4 * len(self.graph.nodes), self.dtype)
+        return gamma(self.graph.nodes[k].size + 4 * len(self.graph.nodes) + 16, self.dtype)
 
     @_per_node
     def noise(self, k: int) -> Tensor | None:

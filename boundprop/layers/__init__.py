@@ -5,7 +5,6 @@ from boundprop.layers.affine import (
     Add,
     Affine,
     Concat,
-    Conv,
     Dense,
     Gather,
     Reshape,
@@ -13,6 +12,7 @@ from boundprop.layers.affine import (
     Shape,
     Weighted,
 )
+from boundprop.layers.conv import Conv
 from boundprop.layers.curves import ELU, GELU, Hardswish, Sigmoid, SiLU, Softplus, Tanh
 from boundprop.layers.piecewise import Clamp, LeakyReLU, PiecewiseLinear, ReLU
 from boundprop.layers.smooth import Smooth

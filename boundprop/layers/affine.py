@@ -5,7 +5,7 @@ Tensors have one leading batch axis. Feature maps are stored channels-last, as H
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 
 import torch
@@ -22,10 +22,10 @@ class Constant:
 
     def __init__(self, value: Tensor) -> None:
         self.value = value
-        self._cache: dict[tuple[str, torch.dtype, torch.device], Tensor] = {}
+        self._cache: dict[tuple[Hashable, torch.dtype, torch.device], Tensor] = {}
 
     def like(self, x: Tensor) -> Tensor:
-        return self._derive("value", x, lambda: self.value.to(x))
+        return self.derive("value", x, lambda: self.value.to(x))
 
     def magnitude(self, x: Tensor) -> Tensor:
         """|value|, raised where it is so small that its cast may have underflowed."""
@@ -36,9 +36,10 @@ class Constant:
             least = size.detach().sign().to(x) * (2 * info.tiny / info.eps)
             return torch.maximum(size.to(x), least)
 
-        return self._derive("magnitude", x, make)
+        return self.derive("magnitude", x, make)
 
-    def _derive(self, name: str, x: Tensor, make: Callable[[], Tensor]) -> Tensor:
+    def derive(self, name: Hashable, x: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        """A tensor that `make` computes from the value, for the dtype and device of `x`."""
         if self.value.requires_grad and torch.is_grad_enabled():
             return make()
         key = (name, x.dtype, x.device)
@@ -147,61 +148,6 @@ class Scale(Weighted):
 
     def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
         return (self.linear(rows),)
-
-
-class Conv(Weighted):
-    """A zero-padded 2-D convolution of an H x W x C map, with torch's weight layout.
-
-    `size` is the input's (H, W), and `padding` is (top, left, bottom, right).
-    """
-
-    def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        bias_size: Tensor | None = None,
-        folded: int = 0,
-        *,
-        size: tuple[int, int],
-        stride: tuple[int, int] = (1, 1),
-        padding: tuple[int, int, int, int] = (0, 0, 0, 0),
-        dilation: tuple[int, int] = (1, 1),
-        groups: int = 1,
-    ) -> None:
-        weight = weight.contiguous(memory_format=torch.channels_last)
-        super().__init__(weight, bias, bias_size, folded)
-        self.size, self.stride, self.padding = size, stride, padding
-        self.dilation, self.groups = dilation, groups
-        self.terms = math.prod(weight.shape[1:])
-        self.fan_out = weight.shape[0] // groups * math.prod(weight.shape[2:])
-
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        top, left, bottom, right = self.padding
-        if (top, left) != (bottom, right):
-            x, top, left = F.pad(x, (0, 0, left, right, top, bottom)), 0, 0
-        maps = x.permute(0, 3, 1, 2)
-        maps = F.conv2d(maps, weight, None, self.stride, (top, left), self.dilation, self.groups)
-        return maps.permute(0, 2, 3, 1).contiguous()
-
-    def field(self, h: int, w: int) -> tuple[int, int]:
-        """The size of the receptive field of an h x w window of the output."""
-        kh, kw = self.weight.value.shape[2:]
-        (sy, sx), (dy, dx) = self.stride, self.dilation
-        return (h - 1) * sy + (kh - 1) * dy + 1, (w - 1) * sx + (kw - 1) * dx + 1
-
-    def spread(self, windows: Tensor) -> Tensor:
-        """Rows over a window of the output, as rows over its whole receptive field."""
-        maps, weight = windows.permute(0, 3, 1, 2), self.weight.like(windows)
-        maps = F.conv_transpose2d(maps, weight, None, self.stride, 0, 0, self.groups, self.dilation)
-        return maps.permute(0, 2, 3, 1)
-
-    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
-        field = self.spread(rows)
-        top, left = self.padding[:2]
-        bottom, right = self.size[0] + top - field.shape[1], self.size[1] + left - field.shape[2]
-        if bottom > 0 or right > 0:
-            field = F.pad(field, (0, 0, 0, max(right, 0), 0, max(bottom, 0)))
-        return (field[:, top : top + self.size[0], left : left + self.size[1]].contiguous(),)
 
 
 class Add(Affine):

@@ -19,10 +19,11 @@ from boundprop.specs.pipeline import Pipeline
 
 E = lambda n, d: float(os.environ.get(n, d))
 _ORDER = E("ORDER", 2.0)
-_AIM = E("AIM", 0.8)
-_MOST_PIECES = E("MOST", 16)
+_AIM = 1.5
+_MOST_PIECES = 8
 _MOST_FIRST_BOXES = E("FIRST", 256)
 _FINEST = 2.0**-44
+_STEEP_ORDER = 3
 _GRAIN = E("GRAIN", 1)
 W = E("W0", 1), E("W1", 1), E("W2", 1)
 
@@ -30,8 +31,8 @@ W = E("W0", 1), E("W1", 1), E("W2", 1)
 class ParameterSplits(Splitter):
     """Shrinks a box to where its linear bounds fail, and cuts that along the narrow steps' axes."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, patience: float = math.inf) -> None:
+        self.pipeline, self.patience = pipeline, patience
         narrow = [step.narrow for step in pipeline.steps for _ in range(step.region.size)]
         self.axes = torch.tensor(narrow, device=pipeline.images.device).nonzero()[:, 0]
 
@@ -100,7 +101,9 @@ class ParameterSplits(Splitter):
         parents = evidence.parents
         root = self.pipeline.region[parents.index]
         least = _FINEST * (root.upper - root.lower + parents.lower.abs() + parents.upper.abs())
-        return (parents.upper - parents.lower > least)[:, self.axes].any(1)
+        axes = (parents.upper - parents.lower > least)[:, self.axes].sum(1)
+        needed = (evidence.gap / evidence.room.abs()) ** (axes / _STEEP_ORDER)
+        return (axes > 0) & ~(needed > self.patience)
 
     def _blame(self, evidence: Evidence) -> Tensor:
         """B x d, summing to 1: each axis's share in the width of the enclosures and of the bound."""

@@ -95,8 +95,11 @@ class Search:
         with self.ledger.charging(chunk.index) as deadline:
             start = perf_counter()
             goal = torch.where(chunk.open, self.goal[chunk.index, None], -math.inf)
+            hasty = bool(stage.splitter) and not stage.domain.refines
             relaxation = "closed" if self.branches else "lp"
-            request = Request(precision, relaxation, goal, chunk.state, deadline, coefficients=True)
+            request = Request(
+                precision, relaxation, goal, chunk.state, deadline, coefficients=True, hasty=hasty
+            )
             try:
                 clauses = self.graph.task.clauses[chunk.index]
                 bound = stage.domain.bound(self.graph, chunk.boxes, clauses, request)

@@ -1,0 +1,24 @@
+"""Keeps freed memory in the process while a bound or a search runs.
+
+A bound makes and frees the same large temporaries over and over. glibc hands a freed block at the
+top of its heap back to the system, and touching it again costs a page fault for every 4 kB: up to
+half of a bound's time. One live block above the working set stops that. It is never touched, so it
+takes address space only, and no allocator setting is changed.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Just under the largest block that glibc will serve from its heap, once it has seen one freed.
+_BLOCK = 2**25 - 2**17
+_BLOCKS = 12
+
+
+@contextmanager
+def retained_heap() -> Iterator[None]:
+    torch.empty(_BLOCK + 2**16, dtype=torch.uint8, device="cpu")
+    lid = [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(_BLOCKS)][-1]
+    yield
+    del lid

@@ -1,0 +1,111 @@
+"""Convolution, and its transpose over local windows."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boundprop.layers.affine import Weighted
+
+_SMALL_MATRIX = 2**17  # entries
+_FEW_CHANNELS = 16
+
+
+class Conv(Weighted):
+    """A zero-padded 2-D convolution of an H x W x C map, with torch's weight layout.
+
+    `size` is the input's (H, W), and `padding` is (top, left, bottom, right).
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        bias_size: Tensor | None = None,
+        folded: int = 0,
+        *,
+        size: tuple[int, int],
+        stride: tuple[int, int] = (1, 1),
+        padding: tuple[int, int, int, int] = (0, 0, 0, 0),
+        dilation: tuple[int, int] = (1, 1),
+        groups: int = 1,
+    ) -> None:
+        weight = weight.contiguous(memory_format=torch.channels_last)
+        super().__init__(weight, bias, bias_size, folded)
+        self.size, self.stride, self.padding = size, stride, padding
+        self.dilation, self.groups = dilation, groups
+        self.terms = math.prod(weight.shape[1:])
+        self.fan_out = weight.shape[0] // groups * math.prod(weight.shape[2:])
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        top, left, bottom, right = self.padding
+        if (top, left) != (bottom, right):
+            x, top, left = F.pad(x, (0, 0, left, right, top, bottom)), 0, 0
+        maps = x.permute(0, 3, 1, 2)
+        maps = F.conv2d(maps, weight, None, self.stride, (top, left), self.dilation, self.groups)
+        return maps.permute(0, 2, 3, 1).contiguous()
+
+    def field(self, h: int, w: int) -> tuple[int, int]:
+        """The size of the receptive field of an h x w window of the output."""
+        kh, kw = self.weight.value.shape[2:]
+        (sy, sx), (dy, dx) = self.stride, self.dilation
+        return (h - 1) * sy + (kh - 1) * dy + 1, (w - 1) * sx + (kw - 1) * dx + 1
+
+    def spread(self, windows: Tensor) -> Tensor:
+        """Rows over a window of the output, as rows over its whole receptive field.
+
+        A library's transposed convolution is slow on tiny windows, and on strides over few
+        channels. The same sums are then a matrix product, or a plain convolution.
+        """
+        count, h, w, outputs = windows.shape
+        field = (*self.field(h, w), self.weight.value.shape[1] * self.groups)
+        if h * w * outputs * math.prod(field) <= _SMALL_MATRIX:
+            matrix = self.weight.derive(("matrix", h, w), windows, lambda: self._matrix(windows))
+            return (windows.flatten(1) @ matrix).view(count, *field)
+        if self.stride == (1, 1) or field[2] >= _FEW_CHANNELS:
+            return self._transposed(windows)
+        (sy, sx), phases = (
+            self.stride,
+            self.weight.derive("phases", windows, lambda: self._phases(windows)),
+        )
+        padding = phases.shape[2] - 1, phases.shape[3] - 1
+        maps = F.conv2d(windows.permute(0, 3, 1, 2), phases, None, 1, padding).permute(0, 2, 3, 1)
+        _, tall, wide, _ = maps.shape
+        maps = (
+            maps.unflatten(3, (sy, -1))
+            .transpose(2, 3)
+            .reshape(count, tall * sy, wide * sx, field[2])
+        )
+        return maps[:, : field[0], : field[1]]
+
+    def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
+        field = self.spread(rows)
+        top, left = self.padding[:2]
+        bottom, right = self.size[0] + top - field.shape[1], self.size[1] + left - field.shape[2]
+        if bottom > 0 or right > 0:
+            field = F.pad(field, (0, 0, 0, max(right, 0), 0, max(bottom, 0)))
+        return (field[:, top : top + self.size[0], left : left + self.size[1]].contiguous(),)
+
+    def _transposed(self, windows: Tensor) -> Tensor:
+        maps, weight = windows.permute(0, 3, 1, 2), self.weight.like(windows)
+        maps = F.conv_transpose2d(maps, weight, None, self.stride, 0, 0, self.groups, self.dilation)
+        return maps.permute(0, 2, 3, 1)
+
+    def _matrix(self, windows: Tensor) -> Tensor:
+        """What `spread` makes of each entry of such a window."""
+        shape = windows.shape[1:]
+        identity = torch.eye(shape.numel(), dtype=windows.dtype, device=windows.device)
+        return self._transposed(identity.view(-1, *shape)).flatten(1)
+
+    def _phases(self, windows: Tensor) -> Tensor:
+        """A kernel with one output channel for each input channel and each place within a stride."""
+        (sy, sx), (kh, kw) = self.stride, self.field(1, 1)
+        kernel = self._matrix(windows[:, :1, :1]).view(windows.shape[3], kh, kw, -1)
+        kernel = F.pad(kernel, (0, 0, 0, -kw % sx, 0, -kh % sy))
+        taps = kernel.unflatten(2, (-1, sx)).unflatten(1, (-1, sy)).flip(1, 3)
+        return (
+            taps.permute(2, 4, 5, 0, 1, 3)
+            .flatten(0, 2)
+            .contiguous(memory_format=torch.channels_last)
+        )
