@@ -19,6 +19,13 @@ _EXPORTS = {
     "attacks": "Annealing Attack PGD",
     "io.models": "load",
     "io.example": "example",
+    "io.images": "read_images",
+    "io.spec_file": "read_spec",
+    "radii": "Radius Spectrum certified_radius certified_spectrum",
+    "reports.page": "write_report",
+    "reports.figures": "plot_accuracy plot_counterexample plot_counts plot_ranges plot_samples "
+    "plot_spectrum",
+    "specs.growth": "grown",
     "io.vnnlib": "read_vnnlib",
     "io.vnnlib.export": "Exported export_vnnlib",
     "reference": "Minima minima",

@@ -13,7 +13,14 @@ from importlib import import_module
 from boundprop import __version__
 from boundprop.errors import BoundpropError
 
-COMMANDS = ("demo",)
+COMMANDS = (
+    "demo",
+    "verify",
+    "radius",
+    "report",
+    "export",
+    "train",
+)
 
 VERIFIED, FALSIFIED, ERROR, UNKNOWN, INTERRUPTED = 0, 1, 2, 3, 130
 EXIT_CODES = (

@@ -1,0 +1,50 @@
+"""SHA-256 of what an object means, so that a run can tell whether its inputs have changed."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor, nn
+
+from boundprop.network import Network
+
+
+def network_digest(network: Network) -> str:
+    """Of the layers and their weights, wherever the model keeps them."""
+    return digest([network.nodes, network.dtype, network.softmax])
+
+
+def digest(value: object) -> str:
+    """Numbers, text, arrays, containers, and objects by their class and public attributes."""
+    hashed = hashlib.sha256()
+    for part in _parts(value):
+        hashed.update(len(part).to_bytes(8) + part)
+    return hashed.hexdigest()
+
+
+def _parts(value: object) -> Iterator[bytes]:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().double().numpy()
+    if isinstance(value, np.ndarray | np.number | int | float):
+        array = np.asarray(value, "<f8")
+        yield from (repr(array.shape).encode(), array.tobytes())
+    elif isinstance(value, list | tuple):
+        yield f"list {len(value)}".encode()
+        for item in value:
+            yield from _parts(item)
+    elif isinstance(value, dict):
+        yield from _parts(sorted(value.items()))
+    elif callable(value) and hasattr(value, "__qualname__"):
+        yield value.__qualname__.encode()
+    elif hasattr(value, "__dict__"):
+        kind = type(value)
+        public = {
+            name: item
+            for name, item in vars(value).items()
+            if name[0] != "_" and not isinstance(getattr(kind, name, None), cached_property)
+        }
+        state = dict(value.state_dict()) if isinstance(value, nn.Module) else {}
+        yield from _parts([kind.__name__, public | state])
+    else:
+        yield repr(value).encode()

@@ -1,0 +1,1 @@
+"""Long runs over a data set: streamed in chunks, written as they finish, resumed and spread out."""
