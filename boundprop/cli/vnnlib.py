@@ -20,18 +20,24 @@ if TYPE_CHECKING:
     from boundprop.io.vnnlib.formula import Exact
 
 
-def _opsets() -> list[object]:
-    from onnx.defs import onnx_opset_version
+_NEWEST_OPSET = 28
+# The importer knows these for constants, or as part of an activation, but cannot bound them alone.
+_PARTIAL = (
+    "Cast CastLike Ceil Equal Erf Exp Floor Greater Less Log Mod Not Pow Range Reciprocal "
+    "ReduceProd Sqrt Where"
+)
 
+
+def _opsets() -> list[object]:
     from boundprop.io.models.onnx_file import OLDEST_OPSET
 
-    return [OLDEST_OPSET, onnx_opset_version()]
+    return [OLDEST_OPSET, _NEWEST_OPSET]
 
 
 def _operators() -> list[object]:
     from boundprop.io.models.onnx_graph import OPERATORS
 
-    return [*sorted(OPERATORS)]
+    return [*sorted(OPERATORS.keys() - _PARTIAL.split())]
 
 
 CAPABILITIES: dict[str, Callable[[], list[object]]] = {

@@ -17,7 +17,8 @@ MAX_DIGITS = 1200  # Any float64 can be written exactly in fewer.
 Term = str | list[Any]
 
 _COMMENT = re.compile(r";[^\n]*")
-_TOKEN = re.compile(r"[()\n]|[^\s()\[]+|\[[^\[\]()]*\]|\[")
+# Most lists are plain words on one line, and are taken whole.
+_TOKEN = re.compile(r"\([^()\[\n]*+\)|[()\n]|[^\s()\[]+|\[[^\[\]()]*\]|\[")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?0*[0-9]{1,3})?")
 
 
@@ -51,6 +52,11 @@ def commands(text: str) -> Iterator[tuple[int, list[Term]]]:
             current = []
         elif token == "\n":
             line += 1
+        elif token[0] == "(":
+            if outer:
+                current.append(token[1:-1].split())
+            else:
+                yield line, token[1:-1].split()
         elif not outer:
             raise FormatError(f"line {line}: expected '(' or a ';' comment, not {shown(token)}")
         elif token == ")":
