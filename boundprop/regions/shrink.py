@@ -11,8 +11,8 @@ from boundprop.regions.region import Hyperbox, Region
 from boundprop.rounding import floor, gamma
 
 
-def shrunk(region: Region, anchor: Tensor, share: Tensor) -> Region:
-    """N x P anchors and N x 1 shares s, in float64. A box stays a box, its ends rounded."""
+def shrunk(region: Region, anchor: Tensor, share: float) -> Region:
+    """The anchors are N x P, in float64. A box stays a box, its ends rounded."""
     if not isinstance(region, Hyperbox):
         return Shrunk(region, (1 - share) * anchor, share)
     ends = region.lower, region.upper, region.inner_lower, region.inner_upper
@@ -23,7 +23,7 @@ def shrunk(region: Region, anchor: Tensor, share: Tensor) -> Region:
 class Shrunk(Region):
     """shift + share * whole. Its bounds are sound; its members are right to two roundings."""
 
-    def __init__(self, whole: Region, shift: Tensor, share: Tensor) -> None:
+    def __init__(self, whole: Region, shift: Tensor, share: float) -> None:
         self.whole, self.shift, self.share, self.width = whole, shift, share, whole.width
         size = shift.abs() + share * torch.maximum(-whole.lower, whole.upper)
         room = gamma(3, torch.float64) * size
@@ -33,13 +33,13 @@ class Shrunk(Region):
         return self.whole.grouped(terms)
 
     def minima(self, rows: Tensor) -> Tensor:
-        least = self.whole.minima(rows) * self.share[:, None].to(rows)
+        least = self.whole.minima(rows) * self.share
         moved = rows * self.shift[:, None].to(rows)
         room = gamma(self.width + 24, rows.dtype) * (least.abs() + self.grouped(moved.abs()))
         return least + self.grouped(moved) - room
 
     def project(self, points: Tensor) -> Tensor:
-        enlarged = (points - self.shift) / self.share.clamp_min(floor(torch.float32))
+        enlarged = (points - self.shift) / max(self.share, floor(torch.float32))
         return self._placed(self.whole.project(enlarged))
 
     def sample(self, generator: torch.Generator) -> Tensor:

@@ -38,14 +38,11 @@ class Pipeline:
         neutral = torch.cat([step.neutral(index) for step in self.steps], 1)
         return self.region[index].project(neutral)
 
-    def shrunk(self, share: Tensor, anchors: Tensor | None) -> "Pipeline":
-        """Each set shrunk to N x 1 shares of itself, about N x P members or else its mildest."""
-        if anchors is None:
-            anchors = self.mildest(torch.arange(len(self.images), device=self.images.device))
-        share, parts = share.to(self.images), anchors.to(self.images).split(self.region.sizes, 1)
+    def shrunk(self, share: float, anchors: Tensor) -> "Pipeline":
+        """Each input's set at a share of its size, about one of N x P members."""
         small = copy.copy(self)
         small.steps = tuple(map(copy.copy, self.steps))
-        for step, anchor in zip(small.steps, parts, strict=True):
+        for step, anchor in zip(small.steps, anchors.split(self.region.sizes, 1), strict=True):
             step.region = shrunk(step.region, anchor, share)
         small.region = Product([step.region for step in small.steps])
         return small

@@ -1,7 +1,6 @@
 """A specification: inputs, what may happen to them, and what must hold."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ class Spec:
         self.clip = None if clip is None else checks.span("clip", clip)
         self.images = _checked_images(images, self.clip)
         self.labels = None if labels is None else self._per_input("labels", labels)
-        self.perturbations = _listed(perturbations)
+        self.perturbations = as_list(perturbations)
         self.property = TopK(1) if property is None else property
         if not isinstance(self.property, Property):
             raise SpecError(f"{property!r} is not a property: list the perturbations in brackets")
@@ -48,7 +47,6 @@ class Spec:
         if self.queries.min() != 0 or len(self.queries.unique()) != self.queries.max() + 1:
             raise SpecError("queries must be numbered from 0, with no gap")
         self._pipelines: dict[torch.device, Pipeline] = {}
-        self._bind: Callable[[torch.device], Pipeline] | None = None
         self.pipeline(self.images.device)
 
     def __len__(self) -> int:
@@ -59,8 +57,6 @@ class Spec:
 
     def pipeline(self, device: torch.device) -> Pipeline:
         """The perturbations, bound to the images on a device."""
-        if device not in self._pipelines and self._bind is not None:
-            self._pipelines[device] = self._bind(device)
         if device not in self._pipelines:
             images = self.images.to(device)
             steps = [
@@ -69,22 +65,6 @@ class Spec:
             ]
             self._pipelines[device] = Pipeline(images, steps, self.clip)
         return self._pipelines[device]
-
-    def shrunk(self, share: Any, anchors: Tensor | None = None) -> "Spec":
-        """The same with every set scaled down, keeping its shape.
-
-        Args:
-            share: From 0 to 1: one number, or one for each input.
-            anchors: N x P members to shrink towards. By default, the closest to no change.
-        """
-        shares = checks.non_negative("share", share).reshape(-1, 1)
-        shares = checks.broadcast("share", shares, (len(self), 1))
-        if (shares > 1).any():
-            raise SpecError(f"share must be at most 1, but holds {shares.max().item():g}")
-        small = copy.copy(self)
-        small._pipelines = {}
-        small._bind = lambda device: self.pipeline(device).shrunk(shares, anchors)
-        return small
 
     def _per_input(self, name: str, values: Any) -> Tensor:
         numbers = checks.classes(name, values).to(self.images.device)
@@ -104,7 +84,7 @@ def _checked_images(images: Any, clip: tuple[float, float] | None) -> Tensor:
     return tensor
 
 
-def _listed(perturbations: Any) -> tuple[Perturbation, ...]:
+def as_list(perturbations: Any) -> tuple[Perturbation, ...]:
     listed = tuple(perturbations) if isinstance(perturbations, list | tuple) else (perturbations,)
     if not listed:
         raise SpecError("the list of perturbations is empty: use Linf(0) for none")

@@ -17,7 +17,7 @@ class Task:
     def __init__(self, network: Network, spec: Spec, device: str | torch.device | None) -> None:
         self.model_outputs, network = network.outputs, spec.property.observed(network)
         self.network, self.spec = network, spec
-        self.device = device = _usable(spec.images.device if device is None else device)
+        self.device = device = usable(spec.images.device if device is None else device)
         if network.softmax and not spec.property.ranks:
             raise SpecError(
                 f"the model ends in {network.softmax}, on which only a ranking of classes can be "
@@ -51,7 +51,7 @@ class Task:
         return self.clauses[index].values(self.outputs(parameters, index)).amax(2)
 
 
-def _usable(device: str | torch.device) -> torch.device:
+def usable(device: str | torch.device) -> torch.device:
     try:
         return torch.zeros(1, dtype=torch.float64, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:

@@ -14,6 +14,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from boundprop.errors import FormatError, SpecError
+from boundprop.io.atomic import replace_file
 from boundprop.training.batch import evaluating
 
 Location = str | os.PathLike[str]
@@ -27,8 +28,9 @@ def export(model: nn.Module, path: Location, input_shape: Sequence[int] | None =
         path: A `.onnx` file, with any batch size, or a `.safetensors` file of the state dict.
         input_shape: One input, with no batch axis. ONNX needs it.
     """
-    if checked_export(path).suffix == ".safetensors":
-        return _write(path, _packed(model.state_dict(), {}))
+    check_format(path)
+    if writable(path).suffix == ".safetensors":
+        return replace_file(Path(path), [_packed(model.state_dict(), {})])
     if input_shape is None:
         raise SpecError("an ONNX file needs input_shape, such as (3, 32, 32), with no batch axis")
     sample, data = next(model.parameters()).new_zeros(2, *input_shape), io.BytesIO()
@@ -45,13 +47,12 @@ def export(model: nn.Module, path: Location, input_shape: Sequence[int] | None =
             output_names=["logits"],
             dynamic_axes={"image": {0: "batch"}, "logits": {0: "batch"}},
         )
-    _write(path, data.getvalue())
+    replace_file(Path(path), [data.getvalue()])
 
 
-def checked_export(path: Location) -> Path:
+def check_format(path: Location) -> None:
     if Path(path).suffix not in FORMATS:
         raise SpecError(f"{path}: the name of an exported model ends in {' or '.join(FORMATS)}")
-    return writable(path)
 
 
 def writable(path: Location) -> Path:
@@ -69,7 +70,8 @@ def save_checkpoint(
     tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
     for k, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{k}.{name}": tensor for name, tensor in state.items()}
-    _write(path, _packed(tensors, {"run": json.dumps(run), "history": json.dumps(history)}))
+    notes = {"run": json.dumps(run), "history": json.dumps(history)}
+    replace_file(Path(path), [_packed(tensors, notes)])
 
 
 def resume(path: Location, model: nn.Module, optimizer: torch.optim.Optimizer, run: Any) -> Any:
@@ -103,15 +105,3 @@ def _packed(tensors: dict[str, Tensor], notes: dict[str, str]) -> bytes:
     # The format refuses tensors that share memory, as tied weights do.
     apart = {k: t.clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
     return save(apart, notes or None)
-
-
-def _write(path: Location, data: bytes) -> None:
-    partial = Path(f"{path}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

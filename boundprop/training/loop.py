@@ -1,8 +1,6 @@
 """One training loop, for every loss."""
 
-import hashlib
 import math
-import re
 import sys
 import time
 from dataclasses import asdict, dataclass
@@ -12,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from boundprop.errors import ModelError, SpecError
+from boundprop.io.digest import digest
 from boundprop.specs import checks
 from boundprop.specs.properties import check_classes
 from boundprop.training.batch import evaluating
 from boundprop.training.files import Location, resume, save_checkpoint, writable
-from boundprop.training.losses import Loss
+from boundprop.training.losses import Loss, check_loss
 from boundprop.training.warm_up import Schedule
 
 # Over this last share of the steps, the learning rate falls to 0 along a line.
@@ -67,20 +66,21 @@ def fit(
         checks.whole(name, number, least)
     if not checks.finite("learning_rate", learning_rate) > 0:
         raise SpecError(f"learning_rate must be positive, not {learning_rate!r}")
-    if not isinstance(loss, Loss):
-        raise SpecError(f"{loss!r} is not a loss: use one such as Certified(perturbations)")
+    if not isinstance(schedule, Schedule):
+        raise SpecError(f"{schedule!r} is not a schedule: use Schedule(start, end)")
+    check_loss(loss)
     data = _Data(model, images, labels)
     optimizer = torch.optim.Adam(model.parameters(), learning_rate)
     history: list[Epoch] = []
     if checkpoint is not None:
         run = {
             "model": repr([(name, t.shape) for name, t in model.state_dict().items()]),
-            "data": data.digest(),
-            "loss": re.sub(r" at 0x\w+", "", repr(loss)),
+            "data": digest([*map(digest, data.images.split(1024)), data.labels]),
+            "loss": digest(loss),
             "epochs": int(epochs),
             "batch_size": int(batch_size),
             "learning_rate": float(learning_rate),
-            "schedule": repr(schedule),
+            "schedule": digest(schedule),
             "seed": int(seed),
         }
         if writable(checkpoint).exists():
@@ -164,9 +164,3 @@ class _Data:
         images = self.images[chosen].to(self.like)
         images = images / 255 if self.images.dtype == torch.uint8 else images
         return images, self.labels[chosen].to(images.device)
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in (self.images, self.labels):
-            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()

@@ -12,7 +12,7 @@ Losses add, and scale by numbers. Random draws come from torch's global generato
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -24,8 +24,11 @@ from boundprop.domains import Boxes, Domain, Graph, Request, named
 from boundprop.errors import SpecError
 from boundprop.rounding import Precision
 from boundprop.specs import checks
+from boundprop.specs.frequency import AmplitudeMix
+from boundprop.specs.growth import grown
 from boundprop.specs.perturbation import Perturbation
-from boundprop.specs.spec import Spec
+from boundprop.specs.pipeline import Pipeline
+from boundprop.specs.spec import Spec, as_list
 from boundprop.specs.task import Task
 from boundprop.training.batch import Batch
 from boundprop.training.warm_up import LEAST_RADIUS, balance, tightness
@@ -56,6 +59,11 @@ class Loss(ABC):
     __rmul__ = __mul__
 
 
+def check_loss(loss: object) -> None:
+    if not isinstance(loss, Loss):
+        raise SpecError(f"{loss!r} is not a loss: use one such as Certified(perturbations)")
+
+
 @dataclass(frozen=True)
 class Sum(Loss):
     """Weighted terms. A term of weight 0 is not computed."""
@@ -81,6 +89,8 @@ class _OverASet(Loss):
 
     Attributes:
         perturbations: As for `Spec`, or a function that makes them from each batch of images.
+            The `others` of an `AmplitudeMix` that is given directly are a pool, from which each
+            image draws a partner.
         clip: As for `Spec`.
     """
 
@@ -88,12 +98,34 @@ class _OverASet(Loss):
     _: KW_ONLY
     clip: tuple[float, float] | None = (0.0, 1.0)
 
-    def spec(self, batch: Batch, radius: float) -> Spec:
+    def __post_init__(self) -> None:
+        if isinstance(self.perturbations, type) or not callable(self.perturbations):
+            as_list(self.perturbations)
+
+    def sets(self, batch: Batch, radius: float) -> tuple[Spec, Pipeline]:
+        """The batch's specification, and its sets at a share of their radius."""
         images, given = batch.images.detach(), self.perturbations
-        spec = Spec(
-            images, batch.labels, given(images) if callable(given) else given, clip=self.clip
-        )
-        return spec if radius == 1 else spec.shrunk(radius)
+        given = given(images) if callable(given) else _with_partners(given, len(images))
+        spec = Spec(images, batch.labels, given, clip=self.clip)
+        whole = spec.pipeline(images.device)
+        if radius == 1:
+            return spec, whole
+        try:
+            return spec, grown(spec, radius).pipeline(images.device)
+        except SpecError:
+            # The user's own perturbation has no rule by which it grows, but any region can shrink.
+            return spec, whole.shrunk(radius, whole.mildest(_everyone(whole)))
+
+    def task(self, batch: Batch, radius: float) -> Task:
+        spec, pipeline = self.sets(batch, radius)
+        task = Task(batch.network, spec, None)
+        task.pipeline = pipeline
+        return task
+
+    def images(self, pipeline: Pipeline, parameters: Tensor, like: Tensor) -> Tensor:
+        images = pipeline.apply(parameters.to(like.dtype), _everyone(pipeline))
+        # An interpolation can leave the clip range by a rounding.
+        return images if self.clip is None else images.clamp(*self.clip)
 
 
 @dataclass(frozen=True)
@@ -106,9 +138,13 @@ class Augmented(_OverASet):
 
     then: Loss = field(default_factory=Standard)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_loss(self.then)
+
     def of(self, batch: Batch) -> Tensor:
-        spec = self.spec(batch, batch.radius)
-        images = _images(spec, _sampled(spec), batch.images)
+        _, pipeline = self.sets(batch, batch.radius)
+        images = self.images(pipeline, _sampled(pipeline), batch.images)
         return self.then(batch.model, images, batch.labels, batch.radius)
 
 
@@ -118,9 +154,14 @@ class Adversarial(_OverASet):
 
     attack: Attack = TRAINING_ATTACK
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.attack, Attack):
+            raise SpecError(f"{self.attack!r} is not an attack: use one such as PGD()")
+
     def of(self, batch: Batch) -> Tensor:
-        spec = self.spec(batch, batch.radius)
-        images = _images(spec, _attacked(spec, batch, self.attack), batch.images)
+        task = self.task(batch, batch.radius)
+        images = self.images(task.pipeline, _attacked(task, self.attack), batch.images)
         return F.cross_entropy(batch.outputs(images), batch.labels)
 
 
@@ -144,6 +185,7 @@ class Certified(_OverASet):
     warm_up: float = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         named(self.domain)
         if not 0 < checks.finite("share", self.share) <= 1:
             raise SpecError(f"share must be above 0 and at most 1, not {self.share!r}")
@@ -153,38 +195,38 @@ class Certified(_OverASet):
 
     def of(self, batch: Batch) -> Tensor:
         warm_up = self.warm_up * (1 - batch.radius)
-        spec = self.spec(batch, max(batch.radius, LEAST_RADIUS) if warm_up else batch.radius)
+        task = self.task(batch, max(batch.radius, LEAST_RADIUS) if warm_up else batch.radius)
         if self.share < 1:
-            spec = spec.shrunk(self.share, self._anchors(spec, batch))
-        task = Task(batch.network, spec, None)
-        boxes = Boxes(_everyone(spec), task.pipeline.region.lower, task.pipeline.region.upper)
+            task.pipeline = task.pipeline.shrunk(self.share, self._anchors(task))
+        region = task.pipeline.region
+        boxes = Boxes(_everyone(task.pipeline), region.lower, region.upper)
         request = Request(Precision(task.dtype, task.dtype), relaxation="closed")
         bound = named(self.domain).bound(Graph(task), boxes, task.clauses, request)
         loss = F.pad(-bound.lower, (1, 0)).logsumexp(1).mean().to(task.dtype)
         return loss + warm_up * (tightness(bound.sweep) + balance(bound.sweep)) if warm_up else loss
 
-    def _anchors(self, spec: Spec, batch: Batch) -> Tensor:
+    def _anchors(self, task: Task) -> Tensor:
         if self.around == "sample":
-            return _sampled(spec)
-        attack = self.around if isinstance(self.around, Attack) else TRAINING_ATTACK
-        return _attacked(spec, batch, attack)
+            return _sampled(task.pipeline)
+        return _attacked(task, self.around if isinstance(self.around, Attack) else TRAINING_ATTACK)
 
 
-def _everyone(spec: Spec) -> Tensor:
-    return torch.arange(len(spec), device=spec.images.device)
+def _with_partners(perturbations: Perturbations, count: int) -> Perturbations:
+    first, *rest = as_list(perturbations)
+    if isinstance(first, AmplitudeMix) and (pool := torch.as_tensor(first.others)).ndim == 4:
+        first = replace(first, others=pool[torch.randint(len(pool), (count,), device="cpu")])
+    return [first, *rest]
 
 
-def _sampled(spec: Spec) -> Tensor:
-    return spec.pipeline(spec.images.device).region.sample(torch.default_generator)
+def _everyone(pipeline: Pipeline) -> Tensor:
+    return torch.arange(len(pipeline.images), device=pipeline.images.device)
 
 
-def _attacked(spec: Spec, batch: Batch, attack: Attack) -> Tensor:
-    task, start = Task(batch.network, spec, None), _sampled(spec)
-    with torch.no_grad():
-        return attack.run(task, _everyone(spec), start, torch.default_generator, math.inf)[0]
+def _sampled(pipeline: Pipeline) -> Tensor:
+    return pipeline.region.sample(torch.default_generator)
 
 
-def _images(spec: Spec, parameters: Tensor, like: Tensor) -> Tensor:
-    images = spec.pipeline(like.device).apply(parameters.to(like.dtype), _everyone(spec))
-    # An interpolation can leave the clip range by a rounding.
-    return images if spec.clip is None else images.clamp(*spec.clip)
+@torch.no_grad()
+def _attacked(task: Task, attack: Attack) -> Tensor:
+    index, start = _everyone(task.pipeline), _sampled(task.pipeline)
+    return attack.run(task, index, start, torch.default_generator, math.inf)[0]
