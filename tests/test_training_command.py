@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 FACTORY = """
 from torch import nn
 def make():
-    return nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+    hidden = nn.Linear(36, 8), nn.BatchNorm1d(8), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(8, 2))
 """
 
 
