@@ -198,27 +198,38 @@ class Substitution:
         """Improve the `known` lower bounds on sign x, for the wanted neurons of node `k`."""
         if not wanted.any():
             return known
+        at, found = self.neurons(k, sign, wanted)
+        centre = self.sweep.extents[k].centre.flatten(1)[at].to(known.dtype)
+        return raised(known, at, total([sign * centre, found.lower]))
+
+    def neurons(self, k: int, sign: int, wanted: Tensor) -> tuple[Ends, Substituted]:
+        """Each wanted neuron of node `k` in order: its subproblem and place, and its row's bound."""
         node = self.sweep.graph.nodes[k]
         local = len(node.shape) == 3 and isinstance(node.layer, Conv | Scale | Add)
         items = node.shape[2] if local else node.size
         packing, places = Packing.of(wanted.reshape(-1, items)), node.size // items
         columns = packing.pack(packing.item)[..., None]
 
-        def substitute(part: slice) -> Tensor:
+        def substitute(part: slice) -> Substituted:
             group = packing.places[part]
-            values = known.new_zeros(*columns[part].shape[:2], items).scatter_(
+            values = wanted.new_zeros((len(group), packing.width, items), dtype=self.sweep.dtype)
+            values = values.scatter_(
                 2, columns[part], sign
             )
             if not local:
-                return self({k: Rows(values.unflatten(2, node.shape), node.shape, group)}).lower
+                return self({k: Rows(values.unflatten(2, node.shape), node.shape, group)})
             place, width = group % places, node.shape[1]
             window = Window(torch.stack([place // width, place % width], 1), (node.shape[0], width))
             return self(
                 {k: Rows(values[:, :, None, None], node.shape, group // places, window)}
-            ).lower
+            )
 
         step = max(self.entries // (items * packing.width), 1)
         parts = [substitute(slice(first, first + step)) for first in range(0, len(columns), step)]
         at = packing.place // places, packing.place % places * items + packing.item
-        centre = self.sweep.extents[k].centre.flatten(1)[at].to(known.dtype)
-        return raised(known, at, total([sign * centre, packing.unpack(torch.cat(parts))]))
+        lower, offset, coefficients = (
+            None if column[0] is None else packing.unpack(torch.cat(column))
+            for column in zip(*parts, strict=True)
+        )
+        assert lower is not None and offset is not None
+        return at, Substituted(lower, offset, coefficients)

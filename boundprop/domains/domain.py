@@ -62,7 +62,8 @@ class Bound:
 
     `lower` is sound and never NaN. `centre` is each row's value at the centre of the output's
     enclosure: an estimate, not a bound. `points`, B x P, are worth trying as counterexamples, in
-    place of the corners that the coefficients suggest; NaN stands for none. No row is further from
+    place of the corners that the coefficients suggest; NaN stands for none. `core` is that of the
+    last subproblem whose slopes were optimised. No row is further from
     its `centre` than its `reach`. `skipped` marks the B x C clauses that haste passed over.
     """
 
@@ -72,6 +73,7 @@ class Bound:
     centre: Tensor
     sweep: Sweep
     points: Tensor | None = None
+    core: Core | None = None
     reach: Tensor | float = math.inf
     skipped: Tensor | None = None
 
@@ -311,16 +313,16 @@ class Crown(Domain):
         short = (bound.lower <= goal).unflatten(1, (-1, margins.clause_size)).all(2)
         short = short.repeat_interleave(margins.clause_size, 1) & (goal > -math.inf)
         for b in short.any(1).nonzero()[:, 0].tolist():
-            rows = short[b].nonzero()[:, 0]
+            core, rows = Core(bound.sweep, b), short[b].nonzero()[:, 0]
             at = torch.full_like(rows, b), rows
-            problem = Core(bound.sweep, b), margins.rows[at], margins.base[at], goal[at]
-            found = improved(*problem, self.steps, self.refines)
+            problem = margins.rows[at], margins.base[at], goal[at]
+            found = improved(core, *problem, self.steps, self.refines)
             lower = bound.lower.index_put(at, torch.maximum(found.lower, bound.lower[at]))
-            bound = replace(bound, lower=lower, offset=bound.offset.index_put(at, found.offset))
-            if bound.coefficients is not None:
-                bound = replace(
-                    bound, coefficients=bound.coefficients.index_put(at, found.coefficients)
-                )
+            bound = replace(bound, lower=lower, core=core)
+            if bound.coefficients is not None and not core.kinks:
+                coefficients = bound.coefficients.index_put(at, found.coefficients)
+                offset = bound.offset.index_put(at, found.offset)
+                bound = replace(bound, offset=offset, coefficients=coefficients)
         return bound
 
 

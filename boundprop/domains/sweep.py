@@ -143,6 +143,11 @@ class Sweep:
                 self.everything[k] = live[k].bounds()
             live = {i: x for i, x in live.items() if graph.last_use.get(i) != k}
 
+    def narrow(self, k: int, bounds: Ends) -> None:
+        """Replace the bounds on activation `k`'s input by better ones, after the pass."""
+        self.ranges[k] = bounds
+        self.cache = {key: value for key, value in self.cache.items() if key[1] != k}
+
     def check_time(self) -> None:
         if time.perf_counter() > self.deadline:
             raise OutOfTime

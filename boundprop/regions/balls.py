@@ -26,7 +26,7 @@ class Ball(Region):
         self.radii, self.inner, self.cut = radii, radii if inner is None else inner, cut
         self.lower = -radii if cut is None else torch.maximum(-radii, cut.lower)
         self.upper = radii if cut is None else torch.minimum(radii, cut.upper)
-        self.width = self.size
+        self.width, self.inscribed = self.size, cut is None
 
     @abstractmethod
     def _nearest(self, points: Tensor, radii: Tensor) -> Tensor:

@@ -75,6 +75,8 @@ class Planar(Region):
 class Discs(Planar):
     """|c| <= radius, N x M. Where the true radii are not float64 numbers, `inner` rounds down."""
 
+    inscribed = True
+
     def __init__(self, reals: Hyperbox, radius: Tensor, inner: Tensor | None = None) -> None:
         super().__init__(reals, (-radius, radius), (-radius, radius))
         self.radius = radius

@@ -18,11 +18,13 @@ class Region(ABC):
 
     Attributes:
         lower, upper: N x P. A box that holds the set.
+        inscribed: Each group of several lies in the ellipsoid, around 0, whose radii are `upper`.
     """
 
     lower: Tensor
     upper: Tensor
     width: int = 1
+    inscribed: bool = False
 
     @property
     def size(self) -> int:

@@ -9,20 +9,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from boundprop.domains.dual import Core, Dual, Lagrangian, Objective, Solution
+from boundprop.domains.dual import Core, Objective, Solution, ascend
 from boundprop.domains.dual.slopes import gaps
 
 E = lambda n, d: float(os.environ.get(n, d))
-_CANDIDATES = int(E("CAND", 3))
+_CANDIDATES = int(E("CAND", 1))
 # A curved neuron is not split once its range is this share of the root's.
 _FINEST = 2.0**-12
 
 
 def next_cuts(
-    core: Core, objective: Objective, found: Solution, goal: Tensor
+    core: Core, objective: Objective, solution: Solution, goal: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For B subproblems, the neuron to split, or -1 if none is left, and the point to cut it at."""
-    lower, upper = objective.lower, objective.upper
+    lower, upper, found = objective.lower, objective.upper, solution.found
     if not core.size:
         return torch.full_like(goal, -1, dtype=torch.long), lower.new_zeros(len(goal))
     points, miss = torch.empty_like(lower), torch.empty_like(lower)
@@ -54,8 +54,8 @@ def next_cuts(
         ends = divided(lower[tried], upper[tried], neuron, points[tried, neuron])
         twice = tried.repeat_interleave(2)
         children = replace(objective[twice], lower=ends[0], upper=ends[1])
-        dual = Dual(*(x[twice] for x in found.dual))
-        values = Lagrangian(core, children).ascend(dual, int(E("LOOK", 0))).value
+        dual = {name: x[twice] for name, x in solution.dual.items()}
+        values = ascend(core, children, int(E("LOOK", 0)), goal[twice], dual).found.value
         gains = (values - found.value[twice]).view(len(unproved), -1, 2)
         if E("PROD", 0):
             gains = gains.relu() + 1e-3 * score[unproved, :, None]

@@ -18,7 +18,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from boundprop.domains.dual import Core, Objective
+from boundprop.domains.dual import Core, Objective, Proposal
 
 _PENALTY = 1e4
 # How many times a round region's outline is refined by a plane.
@@ -26,10 +26,9 @@ _PLANES = 50
 
 
 class Leaf(NamedTuple):
-    """1 x U multipliers, 1 x K weights of the rows, and the minimiser's P offsets from the centre."""
+    """The LP's duals, and its minimiser's P offsets from the centre."""
 
-    nu: Tensor
-    weights: Tensor
+    proposal: Proposal
     t: Tensor
 
 
@@ -65,7 +64,7 @@ def solved(core: Core, objective: Objective) -> Leaf | None:
     if answer is None:
         return None
     t, duals = answer
-    return Leaf(duals[None] @ nu.double(), duals[None, : len(rows)], t)
+    return Leaf(Proposal(duals[None] @ nu.double(), duals[None, : len(rows)]), t)
 
 
 def _minimax(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from boundprop.domains import Bound, Boxes, Crown, Graph, Request, State
 from boundprop.domains.domain import Margins
-from boundprop.domains.dual import Core, Dual, Lagrangian, Objective, certify
+from boundprop.domains.dual import Core, Objective, ascend, certify
 from boundprop.search.branching import divided, next_cuts
 from boundprop.search.evidence import Evidence
 from boundprop.search.frontier import Subproblems
@@ -31,6 +31,8 @@ _FIRST_STEPS, _STEPS = 40, int(E("STEPS", 10))
 _CHUNK, _CHUNK_COST = int(E("CHUNK", 128)), 2**28
 # Only this many points of a chunk are tried as counterexamples.
 _PROBES = 4
+# What a state holds beside the dual: the ranges, and the next cut.
+_OWN = "lower", "upper", "neuron", "point"
 
 
 class Root:
@@ -43,7 +45,7 @@ class Root:
         """The core in whose arithmetic bounds are certified."""
         dtype, sweep = request.precision.dtype, self.core.sweep
         if not self._cores:
-            self.core.passes = self.core.passes.condensed()
+            self.core.condense()
             self._cores[sweep.dtype] = self.core
         if dtype not in self._cores:
             again = replace(request, state=self._ranges, goal=None)
@@ -61,7 +63,7 @@ class Rooting(Crown):
         return 1
 
     def state(self, bound: Bound) -> State:
-        core = Core(bound.sweep, 0)
+        core = bound.core or Core(bound.sweep, 0)
         root = Root(core, super().state(bound))
         return {("lower", root): core.lower, ("upper", root): core.upper}
 
@@ -93,20 +95,17 @@ class Multipliers(Crown):
             return Objective(state["lower"], state["upper"], base, rows), margins.centre
 
         problem, centre = objective(core)
-        dual = Lagrangian(core, problem)
-        if "alpha" in state:
-            found = dual.ascend(Dual(*(state[name] for name in Dual._fields)), _STEPS, goal)
-        else:
-            found = dual.ascend(dual.start(), _FIRST_STEPS, goal)
-        neuron, point = next_cuts(core, problem, found, goal)
-        nu, weights, t = found.nu, found.dual.logits.softmax(1), found.t.double()
+        start = {name: x for name, x in state.items() if name not in _OWN}
+        solution = ascend(core, problem, _STEPS if start else _FIRST_STEPS, goal, start)
+        neuron, point = next_cuts(core, problem, solution, goal)
+        t = solution.found.t.double()
         checked = problem if checker is core else objective(checker)[0]
         leaves = neuron < 0
-        certified = certify(checker, checked, nu, weights)
+        certified = certify(checker, checked, solution.proposal)
         for b in (leaves & (certified.lower <= goal)).nonzero()[:, 0].tolist():
             one = checked[b : b + 1]
             if (leaf := solved(checker, one)) is not None:
-                again, t[b] = certify(checker, one, leaf.nu, leaf.weights), leaf.t
+                again, t[b] = certify(checker, one, leaf.proposal), leaf.t
                 for x, better in zip(certified, again, strict=True):
                     x[b] = better[0]
 
@@ -119,7 +118,7 @@ class Multipliers(Crown):
         rank = certified.lower.argsort().argsort()
         points = torch.cat([cell.centre for cell in core.cells], 1) + t
         points = points.masked_fill(((rank >= _PROBES) & ~leaves)[:, None], math.nan)
-        state |= found.dual._asdict() | {"neuron": neuron, "point": point}
+        state |= solution.dual | {"neuron": neuron, "point": point}
         rows = centre.shape[1]
         return _Bound(
             spread(certified.lower),

@@ -4,8 +4,9 @@ An optimiser in plain floating point proposes one multiplier for each unstable n
 proposes, `certify` turns it into a sound bound, so nothing else here accounts for rounding.
 """
 
-from boundprop.domains.dual.ascent import Dual, Lagrangian, Solution
+from boundprop.domains.dual.ascent import Solution, ascend
 from boundprop.domains.dual.certificate import certify
 from boundprop.domains.dual.core import Core, Objective
+from boundprop.domains.dual.lagrangian import Dual, Proposal
 
-__all__ = ["Core", "Dual", "Lagrangian", "Objective", "Solution", "certify"]
+__all__ = ["Core", "Dual", "Objective", "Proposal", "Solution", "ascend", "certify"]

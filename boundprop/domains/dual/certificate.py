@@ -4,6 +4,7 @@ Back-substitution stops at each unstable neuron with some coefficient a on its o
 again with the multiplier nu on its input z. What that leaves out is a y - nu z, with y = f(z): a
 function of one variable, which is minimised over the neuron's range. With nu = a slope this is
 CROWN; any other part of nu prices the ends of the range, which is how a split takes effect.
+A neuron's hinge is added to that function, and taken off again by the joint relaxation.
 """
 
 import math
@@ -14,9 +15,12 @@ from torch import Tensor
 
 from boundprop.domains.backward import Substitution
 from boundprop.domains.dual.core import Core, Objective
+from boundprop.domains.dual.kinks import Hinges
+from boundprop.domains.dual.lagrangian import Proposal
 from boundprop.domains.dual.passes import Group
 from boundprop.domains.rows import Rows
 from boundprop.domains.sweep import total
+from boundprop.layers import Activation
 from boundprop.rounding import floor, gamma, proved
 
 # Weights are multiples of this, so that they sum to exactly 1.
@@ -31,12 +35,12 @@ class Certified(NamedTuple):
     coefficients: Tensor
 
 
-def certify(core: Core, objective: Objective, nu: Tensor, weights: Tensor) -> Certified:
-    """The bounds that B x W multipliers and B x K weights of the rows prove, whatever they are."""
+def certify(core: Core, objective: Objective, proposal: Proposal) -> Certified:
+    """The bounds that a proposal proves, whatever its numbers are."""
     sweep, graph, count = core.sweep, core.sweep.graph, len(objective)
+    groups, nu = core.within(objective.width), proposal.nu.to(sweep.dtype)
     owner = torch.tensor([core.part.start], device=nu.device)
-    groups, nu = core.within(objective.width), nu.to(sweep.dtype)
-    base, rows = _mixed(core, objective, weights)
+    base, rows = _mixed(core, objective, proposal.weights)
     values = {} if rows is None else {graph.output: rows}
     for group in groups:
         before = values.get(group.source, nu.new_zeros(count, graph.nodes[group.source].size))
@@ -56,10 +60,18 @@ def certify(core: Core, objective: Objective, nu: Tensor, weights: Tensor) -> Ce
     stops, lines = graph.stops - graph.wide_stops, core.lines.__getitem__
     found = Substitution(sweep, stops, 1, keep=True, lines=lines, watch=watch)(start)
     assert found.coefficients is not None
-    terms = [base, *(_left_out(core, objective, group, seen[group.node], nu) for group in groups)]
-    lower, offset = (proved(total([*terms, x[0].double()])) for x in (found.lower, found.offset))
+    hinges, kinks, coefficients = proposal.hinges, core.kinks, found.coefficients[0]
+    lower, offset = found.lower[0].double(), found.offset[0].double()
+    if hinges and kinks:
+        kinks = kinks.first(objective.width)
+        rising, falling = (torch.where(kinks.bend != 0, x.relu(), 0.0) for x in hinges[:2])
+        hinges = Hinges(rising, falling, hinges.vectors)
+        lower = offset = total([offset, kinks.minimize(coefficients, hinges)])
+        coefficients = torch.zeros_like(coefficients)
+    terms = [_left_out(core, objective, group, seen[group.node], nu, hinges) for group in groups]
+    lower, offset = (proved(total([base, x, *terms])) for x in (lower, offset))
     empty = (objective.lower > objective.upper).any(1)
-    return Certified(lower.masked_fill(empty, math.inf), offset, found.coefficients[0])
+    return Certified(lower.masked_fill(empty, math.inf), offset, coefficients)
 
 
 def _mixed(core: Core, objective: Objective, weights: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -77,31 +89,50 @@ def _mixed(core: Core, objective: Objective, weights: Tensor) -> tuple[Tensor, T
     return (weights * (base - room)).sum(1) - floor(rows.dtype), mixed
 
 
-def _left_out(core: Core, objective: Objective, group: Group, a: Tensor, nu: Tensor) -> Tensor:
-    """A lower bound on the group's sum of a (y - its centre) - nu (z - its centre) + push z."""
+def _left_out(
+    core: Core, objective: Objective, group: Group, a: Tensor, nu: Tensor, hinges: Hinges | None
+) -> Tensor:
+    """A lower bound on the group's sum of a (y - its centre) - nu (z - its centre) + push z + hinge."""
     sweep, span = core.sweep, group.span
 
     def own(x: Tensor) -> Tensor:
-        return x[core.part].flatten(1)[:, group.index].double()
+        return x[core.part].flatten()[group.index].double()
 
     a, nu = a.double(), nu[:, span].double()
     lower, upper = objective.lower[:, span].double(), objective.upper[:, span].double()
-    z, y = sweep.extents[group.source], sweep.extents[group.node]
     pull = nu if objective.push is None else nu - objective.push[:, span]
+    size = pull.abs()
+    if hinges and core.kinks:
+        rising, falling = hinges.rising[:, span].double(), hinges.falling[:, span].double()
+        kink = core.kinks.point[span].double()
+        middle = kink.clamp(lower, upper)
+        # Each arm of the hinge is below it everywhere, so it does not matter where they change over.
+        before = _least(group.layer, a, pull + falling, lower, middle) + falling * kink
+        after = _least(group.layer, a, pull - rising, middle, upper) - rising * kink
+        least = torch.minimum(before, after)
+        size = (size + rising + falling) * (torch.maximum(-lower, upper) + kink.abs())
+    else:
+        least = _least(group.layer, a, pull, lower, upper)
+        size = size * torch.maximum(-lower, upper)
 
-    # a f(z) - pull z = a (f(z) - slope z) + rest z for any slope, and the best leaves no rest.
-    slope = (pull / a).detach().nan_to_num(0.0, 0.0, 0.0)
-    least, most = group.layer.offsets(lower, upper, slope)
-    rest = a * slope - pull
-    ends = torch.minimum(a * least, a * most), torch.minimum(rest * lower, rest * upper)
-    size = a.abs()
-    sums = (ends[0] + ends[1]).sum(1) + nu @ own(z.centre)[0] - a @ own(y.centre)[0]
-
-    summed = (ends[0].abs() + pull.abs() * torch.maximum(-lower, upper) * 3).sum(1)
-    summed = summed + nu.abs() @ own(z.centre)[0].abs() + size @ own(y.centre)[0].abs()
-    room = gamma(len(group.index) + 16, torch.float64) * summed + floor(sweep.dtype)
+    z, y = sweep.extents[group.source], sweep.extents[group.node]
+    sums = least.sum(1) + nu @ own(z.centre) - a @ own(y.centre)
+    size = (least.abs() + 4 * size).sum(1) + nu.abs() @ own(z.centre).abs()
+    size = size + a.abs() @ own(y.centre).abs()
+    room = gamma(len(group.index) + 16, torch.float64) * size + floor(sweep.dtype)
     # Activations that share an input have their multipliers added up in the sweep's format.
-    room = room + gamma(len(core.groups), sweep.dtype) * (nu.abs() @ own(z.deviation)[0])
+    room = room + gamma(len(core.groups), sweep.dtype) * (nu.abs() @ own(z.deviation))
     if (stray := sweep.stray(group.node)) is not None:
-        room = room + size @ own(stray)[0] * (1 + gamma(len(group.index), torch.float64))
+        room = room + a.abs() @ own(stray) * (1 + gamma(len(group.index), torch.float64))
     return sums - room
+
+
+def _least(f: Activation, a: Tensor, pull: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """The least a f(z) - pull z over a range, to a few roundings of itself and of pull z.
+
+    That is a (f(z) - slope z) + rest z for any slope, and the best slope leaves no rest.
+    """
+    slope = (pull / a).detach().nan_to_num(0.0, 0.0, 0.0)
+    least, most = f.offsets(lower, upper, slope)
+    rest = a * slope - pull
+    return torch.minimum(a * least, a * most) + torch.minimum(rest * lower, rest * upper)

@@ -5,13 +5,20 @@ and the network's output, are affine in the parameters t and the outputs y of ea
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from boundprop.domains.dual.kinks import Kinks
 from boundprop.domains.dual.passes import Group, Passes, ThroughGraph
 from boundprop.domains.sweep import Lines, Sweep
 from boundprop.layers import Activation
+
+# With fewer parameters than this, the joint relaxation gains too little over chords.
+_FEWEST = 4
+# The work on one neuron, in multiply-adds of a large matrix, with chords and with that relaxation.
+_NEURON_COST, _KINK_COST = 300, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +84,40 @@ class Core:
         self.cells = [cell[self.part] for cell in sweep.cells]
         self.passes: Passes = ThroughGraph(sweep, self.part, self.groups, self.lines)
 
+    @cached_property
+    def kinks(self) -> Kinks | None:
+        """The joint relaxation, where the parameters are few enough to carry and not too few."""
+        pipeline = self.sweep.graph.pipeline
+        if not all(step.narrow for step in pipeline.steps) or sum(pipeline.region.sizes) < _FEWEST:
+            return None
+        if not any(group.layer.piecewise_linear for group in self.groups):
+            return None
+        return Kinks.of(self.sweep, self.part.start, self.groups)
+
     def gathered(self, tensors: list[Tensor]) -> Tensor:
         """The first groups' entries of one of the sweep's tensors for each: 1 x W."""
         pairs = zip(self.groups, tensors, strict=False)
         parts = [x[self.part].flatten(1)[:, group.index] for group, x in pairs]
         return torch.cat([self.sweep.cells[0].radius[:1, :0], *parts], 1)
 
-    def narrow(self, group: Group, sign: int, neurons: Tensor, ends: Tensor) -> None:
-        """Record better lower (+1) or upper (-1) ends for some of a group, in the sweep as well."""
-        ranges, side = list(self.sweep.ranges[group.node]), sign < 0
+    def narrow(self, group: Group, neurons: Tensor, lower: Tensor, upper: Tensor) -> None:
+        """Meet the ranges of some of a group with new ones, in the sweep as well."""
         at = torch.full_like(neurons, self.part.start), group.index[neurons - group.span.start]
-        ranges[side] = ranges[side].flatten(1).index_put(at, ends).view_as(ranges[side])
-        self.sweep.ranges[group.node] = ranges[0], ranges[1]
+        ends = lower.maximum(self.lower[0, neurons]), upper.minimum(self.upper[0, neurons])
+        pairs = zip(self.sweep.ranges[group.node], ends, strict=True)
+        lower, upper = (old.flatten(1).index_put(at, new).view_as(old) for old, new in pairs)
+        self.sweep.narrow(group.node, (lower, upper))
         self.lower, self.upper = self._ranges()
+
+    @torch.no_grad()
+    def condense(self) -> None:
+        """Prepare for many passes."""
+        self.passes = self.passes.condensed()
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the multiply-adds that take as long as one objective's pass of an ascent."""
+        return self.passes.cost + self.size * (_KINK_COST if self.kinks else _NEURON_COST) + 1
 
     def _ranges(self) -> tuple[Tensor, Tensor]:
         ranges = [self.sweep.ranges[group.node] for group in self.groups]
