@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boundprop.attacks import PGD, Attack, baseline
-from boundprop.domains import Boxes, Domain, Graph, named
+from boundprop.domains import Domain, Graph, named
 from boundprop.errors import SpecError
 from boundprop.heap import retained_heap
 from boundprop.io.models import Model, load
@@ -76,13 +76,8 @@ def verify(
         ranges: dict[int, Ranges] = {}
         for index, goal, scale in run.waves():
             search.run(index, goal, scale)
-            for n, point in run.falsifier.take_found() if run.falsifier else ():
-                search.atlas.record(
-                    "broken", Boxes(index.new_tensor([n]), point[None], point[None])
-                )
-            ranges |= search.atlas.close(
-                index[run.ledger.pending[run.ledger.query[index]] > 0].tolist()
-            )
+            unproved = run.ledger.pending[run.ledger.query[index]] > 0
+            ranges |= run.ledger.atlas.close(index[unproved].tolist())
         return run.results(guarantee, ranges)
 
 
@@ -102,7 +97,7 @@ def attack(
         for index, goal, _ in run.waves():
             run.falsifier.attack_if_due(index)
             run.ledger.lower(index, torch.full_like(goal, -math.inf))
-            run.ledger.stop(index, _SURVIVED)
+            run.ledger.explain(index, _SURVIVED)
         return run.results("real", {})
 
 
@@ -146,9 +141,9 @@ class _Run:
                 if self.falsifier:
                     self.falsifier.suspicious[index] = 4 * base.stray.nan_to_num(posinf=0.0)
                     self.falsifier.consider(index, self.task.pipeline.mildest(index), base.margin)
-                ledger.stop(index[base.stray.isinf()], _NOT_FINITE)
-                for n in index[base.stray >= base.margin.abs()].tolist():
-                    ledger.reasons.setdefault(int(ledger.query[n]), _STRAYS)
+                ledger.explain(index[base.stray.isinf()], _NOT_FINITE)
+                ledger.stop(index[base.stray.isinf()])
+                ledger.explain(index[(base.stray > 0) & (base.stray >= base.margin.abs())], _STRAYS)
             yield index, base.stray, base.margin.abs().nan_to_num(0.0, 0.0)
 
     def results(self, guarantee: Guarantee, ranges: dict[int, Ranges]) -> Results:

@@ -1,5 +1,7 @@
 """A map of which parts of each input's parameter range were proved, broken or left open."""
 
+from typing import Literal, get_args
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from boundprop.results import Ranges
 from boundprop.specs.pipeline import Pipeline
 
 _MOST_PARAMETERS = 8
+
+Kind = Literal["proved", "broken", "open", "outer", "inner"]
 
 
 class Atlas:
@@ -21,7 +25,7 @@ class Atlas:
         self._none = Boxes(point.new_zeros(0, dtype=torch.long), *[point[None][:0]] * 2)
         self._boxes: dict[str, list[Boxes]] = {}
 
-    def record(self, kind: str, boxes: Boxes) -> None:
+    def record(self, kind: Kind, boxes: Boxes) -> None:
         if self.names and len(boxes):
             self._boxes.setdefault(kind, []).append(boxes)
 
@@ -35,10 +39,7 @@ class Atlas:
         kinds, self._boxes = self._boxes, {}
         if not self.names or not wanted:
             return {}
-        joined = {
-            kind: Boxes.joined(kinds.get(kind, [self._none]))
-            for kind in ("proved", "broken", "open", "outer", "inner")
-        }
+        joined = {kind: Boxes.joined(kinds.get(kind, [self._none])) for kind in get_args(Kind)}
 
         def of(n: int, kind: str) -> Tensor:
             boxes = joined[kind][(joined[kind].index == n).nonzero()[:, 0]]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from boundprop.attacks import Attack, batches, replay
+from boundprop.domains import Boxes
 from boundprop.search.ledger import Ledger
 from boundprop.specs.task import Task
 
@@ -23,7 +24,6 @@ class Falsifier:
         self.margin = self.worst.new_full((len(self.worst),), math.inf)
         self.due = torch.zeros_like(ledger.query)
         self.suspicious = torch.zeros_like(self.margin)
-        self.found: list[tuple[int, Tensor]] = []
 
     def consider(self, index: Tensor, members: Tensor, margin: Tensor) -> Tensor:
         """Note B members and their margins, replay the doubtful ones, and say which broke."""
@@ -41,8 +41,9 @@ class Falsifier:
                 self.ledger.counterexamples.setdefault(
                     int(self.ledger.query[index[k]]), counterexample
                 )
-                self.found.append((int(index[k]), members[k].clone()))
-        if self.stops and len(doubtful):
+        if len(doubtful):
+            self.ledger.atlas.record("broken", Boxes(index, members, members)[broke])
+        if len(doubtful) and self.stops:
             self.ledger.stop(index[broke])
         return broke
 
@@ -54,6 +55,10 @@ class Falsifier:
             for part in batches(task, len(index))
         ]
         return self.consider(index, members, torch.cat(margins).double())
+
+    def postpone(self, index: Tensor) -> None:
+        """The inputs `index`, one for each box of a grid, have been as good as attacked."""
+        self.due += _BACKOFF * index.bincount(minlength=len(self.due))
 
     def attack_if_due(self, index: Tensor) -> None:
         """Attack those of the inputs on which enough work has gone by."""
@@ -67,8 +72,3 @@ class Falsifier:
                     self.task, index, self.worst[index], self.generator, deadline
                 )
                 self.consider(index, *found)
-
-    def take_found(self) -> list[tuple[int, Tensor]]:
-        """The inputs and parameters of the counterexamples since the last call."""
-        found, self.found = self.found, []
-        return found

@@ -1,14 +1,24 @@
 """Subproblems as stacked tensors, and the stacks in which they wait."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from boundprop.domains import Boxes, State
 
-Rung = tuple[int, int]  # a stage of the plan, and a level of precision
+
+class Rung(NamedTuple):
+    """Where subproblems wait. Lower rungs go first.
+
+    So the whole opening grid is bounded, and probed, before any part of it is refined.
+    """
+
+    stage: int = 0
+    past_opening: bool = False
+    precision: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +50,8 @@ class Subproblems:
     def __getitem__(self, part: Tensor | slice) -> "Subproblems":
         if isinstance(part, Tensor) and part.dtype == torch.bool:
             part = part.nonzero()[:, 0]
+            if len(part) == len(self):
+                return self
         state = {key: value[part] for key, value in self.state.items()}
         return Subproblems(*(column[part] for column in self._columns), state)
 
@@ -62,14 +74,11 @@ class Frontier:
     def __init__(self) -> None:
         self._stacks: dict[Rung, list[Subproblems]] = {}
 
-    def __iter__(self) -> Iterator[Subproblems]:
-        return (part for stack in self._stacks.values() for part in stack)
-
     def push(self, rung: Rung, subproblems: Subproblems) -> None:
         if len(subproblems):
             self._stacks.setdefault(rung, []).append(subproblems)
 
-    def cheapest(self) -> Rung | None:
+    def lowest(self) -> Rung | None:
         return min((rung for rung, stack in self._stacks.items() if stack), default=None)
 
     def pop(self, rung: Rung, most: int) -> Subproblems:

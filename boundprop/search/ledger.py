@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from boundprop.results import Counterexample
+from boundprop.search.atlas import Atlas, Kind
 from boundprop.search.frontier import Subproblems
 from boundprop.specs.task import Task
+
+_TIMEOUT = "time ran out: raise the timeout, or narrow the set"
 
 
 class Ledger:
@@ -26,7 +29,7 @@ class Ledger:
         self.seconds = torch.zeros_like(self.pending, dtype=torch.float64)
         self.margin = torch.full_like(self.seconds, math.inf)
         self.stopped = torch.zeros_like(self.pending, dtype=torch.bool)
-        self._fresh = False
+        self.atlas, self._fresh = Atlas(task.pipeline), False
         self.reasons: dict[int, str] = {}
         self.counterexamples: dict[int, Counterexample] = {}
 
@@ -40,31 +43,44 @@ class Ledger:
         finally:
             self.seconds[queries] += shares * (perf_counter() - start)
 
-    def count(self, index: Tensor, change: int) -> None:
-        """Record that subproblems came into being (+1), or were proved or replaced (-1)."""
+    def replace(self, parents: Subproblems, children: Subproblems) -> None:
+        """Record that `children` cover whatever of `parents` is not proved."""
+        self._count(children.index, 1)
+        self._count(parents.index, -1)
+
+    def prove(self, subproblems: Subproblems) -> None:
+        self._count(subproblems.index, -1)
+        self.atlas.record("proved", subproblems.boxes)
+
+    def _count(self, index: Tensor, change: int) -> None:
         self.pending.index_add_(0, self.query[index], torch.full_like(index, change))
 
     def lower(self, index: Tensor, bounds: Tensor) -> None:
         """Record bounds that the queries' margins cannot be shown to exceed."""
         self.margin.scatter_reduce_(0, self.query[index], bounds, "amin")
 
-    def abandon(self, subproblems: Subproblems, reason: str = "") -> None:
-        """Leave subproblems open for good. They stay pending."""
+    def abandon(self, subproblems: Subproblems, kind: Kind = "open") -> None:
+        """Leave subproblems unproved for good. They stay pending."""
         self.lower(subproblems.index, subproblems.bound)
-        if reason:
-            for query in self.query[subproblems.index].unique().tolist():
-                self.reasons.setdefault(query, reason)
+        self.atlas.record(kind, subproblems.boxes)
 
-    def stop(self, index: Tensor, reason: str = "") -> None:
+    def explain(self, index: Tensor, reason: str) -> None:
+        """Say why these inputs' queries are unknown, should they end so. The first reason stands."""
+        for query in self.query[index].unique().tolist():
+            self.reasons.setdefault(query, reason)
+
+    def stop(self, index: Tensor) -> None:
         """Do no more work on these inputs' queries."""
-        queries = self.query[index].unique()
-        self.stopped[queries] = True
-        self._fresh |= len(queries) > 0
-        if reason:
-            for query in queries.tolist():
-                self.reasons.setdefault(query, reason)
+        self.stopped[self.query[index]] = True
+        self._fresh |= len(index) > 0
 
-    def fresh_stops(self) -> bool:
-        """Whether any query was stopped since the last call."""
+    def stop_the_late(self) -> Tensor | None:
+        """Stop the queries whose time is up. If any query stopped since the last call, give a mask
+        of all stopped inputs."""
+        late = (self.seconds >= self.timeout) & ~self.stopped & (self.pending > 0)
+        if late.any():
+            index = late[self.query].nonzero()[:, 0]
+            self.explain(index, _TIMEOUT)
+            self.stop(index)
         fresh, self._fresh = self._fresh, False
-        return fresh
+        return self.stopped[self.query] if fresh else None

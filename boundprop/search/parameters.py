@@ -2,52 +2,54 @@
 
 A bound's distance from the truth falls about quadratically with the width of a box. So one failed
 bound says how many pieces will probably do, and the box is cut into that many at once.
+Cuts halve, which puts the centre of a symmetric range on a face: a warp has its sharpest kink there.
 """
 
 import math
-import os
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from boundprop.regions import Product
 from boundprop.rounding import gamma
 from boundprop.search.evidence import Evidence
 from boundprop.search.frontier import Subproblems
 from boundprop.search.plan import Splitter
 from boundprop.specs.pipeline import Pipeline
 
-E = lambda n, d: float(os.environ.get(n, d))
-_ORDER = E("ORDER", 2.0)
-_AIM = 1.5
-_MOST_PIECES = 8
-_MOST_FIRST_BOXES = E("FIRST", 256)
-_FINEST = 2.0**-44
-_STEEP_ORDER = 3
-_GRAIN = E("GRAIN", 1)
-W = E("W0", 1), E("W1", 1), E("W2", 1)
+_FIRST_HALVINGS = 8  # of the whole range, towards the steps' grain
+_HALVINGS = 3  # of a box that failed
+_GRAIN = 0.8  # the share of a step's grain at which halving stops
+_OPTIMISM = 1.5  # too few pieces cost one more round; too many are wasted for good
+_FINEST = 2.0**-44  # the relative width at which a box is as good as a point
 
 
 class ParameterSplits(Splitter):
-    """Shrinks a box to where its linear bounds fail, and cuts that along the narrow steps' axes."""
+    """Shrinks a box to where its linear bounds fail, and cuts that along the narrow steps' axes.
+
+    A box that would need more than `patience` pieces is left to the next stage.
+    """
 
     def __init__(self, pipeline: Pipeline, patience: float = math.inf) -> None:
         self.pipeline, self.patience = pipeline, patience
         narrow = [step.narrow for step in pipeline.steps for _ in range(step.region.size)]
         self.axes = torch.tensor(narrow, device=pipeline.images.device).nonzero()[:, 0]
+        self.whole = self._width(pipeline.region)
 
     def opening(self, roots: Subproblems) -> Subproblems:
         """A grid as fine as the steps' grain, or else the roots themselves."""
-        grains = [
-            step.region.lower.new_full((step.region.size,), math.inf) if grain is None else grain
-            for step, grain in ((step, step.grain()) for step in self.pipeline.steps)
-        ]
-        pieces = ((roots.upper - roots.lower) / torch.cat(grains) / _GRAIN)[:, self.axes].clamp_min(
-            1
-        )
-        excess = (pieces.prod(1, keepdim=True) / _MOST_FIRST_BOXES).clamp_min(1)
-        pieces = pieces / excess ** (1 / (pieces > 1).sum(1, keepdim=True).clamp_min(1))
-        return self._cut(roots, pieces.round().clamp_min(1).long())
+        grains = []
+        for step in self.pipeline.steps:
+            grain = step.grain()
+            grains.append(
+                torch.full_like(step.region.lower[0], math.inf) if grain is None else grain
+            )
+        width = self._width(roots) / torch.cat(grains)[self.axes]
+        pieces = torch.ones_like(width, dtype=torch.long)
+        for _ in range(_FIRST_HALVINGS):
+            _halve_widest(pieces, width, (width / pieces).amax(1) > _GRAIN)
+        return self._cut(roots, pieces, torch.zeros_like(pieces, dtype=torch.bool))
 
     def narrowed(self, evidence: Evidence, level: Tensor) -> tuple[Tensor, Tensor]:
         """The least boxes outside which every open clause has a row above `level`.
@@ -79,66 +81,68 @@ class ParameterSplits(Splitter):
         upper = torch.minimum(parents.upper[:, axes], upper.amax(1))
         return parents.lower.index_copy(1, axes, lower), parents.upper.index_copy(1, axes, upper)
 
-    def children(self, evidence: Evidence, parents: Subproblems) -> Subproblems:
-        before = (evidence.parents.upper - evidence.parents.lower)[:, self.axes]
-        lower, upper = parents.lower[:, self.axes], parents.upper[:, self.axes]
-        share = self._blame(evidence) * ((upper - lower) / before).nan_to_num(0.0)
-        share = torch.where(upper - lower > _FINEST * (lower.abs() + upper.abs()), share, 0.0)
-
-        pieces = torch.ones_like(share)
-        wanted = (_AIM * evidence.room.clamp_min(0) / evidence.gap).nan_to_num(0.0) ** (1 / _ORDER)
-        growing = share.sum(1) > wanted.clamp_max(E("KEEP", 0.9))
-        while growing.any():
-            axis = (share / (pieces * (pieces + 1)) / (1 + 1 / pieces).log()).argmax(
-                1, keepdim=True
-            )
-            pieces.scatter_add_(1, axis, growing[:, None].double())
-            growing &= ((share / pieces).sum(1) > wanted) & (2 * pieces.prod(1) <= _MOST_PIECES)
-            growing &= (wanted > 0) | (pieces.prod(1) < E("BLIND", 4))
-        return self._cut(parents, pieces.long(), evidence.coefficients[:, self.axes] < 0)
-
     def divisible(self, evidence: Evidence) -> Tensor:
         parents = evidence.parents
-        root = self.pipeline.region[parents.index]
-        least = _FINEST * (root.upper - root.lower + parents.lower.abs() + parents.upper.abs())
-        axes = (parents.upper - parents.lower > least)[:, self.axes].sum(1)
-        needed = (evidence.gap / evidence.room.abs()) ** (axes / _STEEP_ORDER)
+        axes = self._halvable(parents).sum(1)
+        # Far from a proof, the gap grows with about the cube of the width.
+        needed = (evidence.gap / evidence.room.abs()) ** (axes / 3)
         return (axes > 0) & ~(needed > self.patience)
 
-    def _blame(self, evidence: Evidence) -> Tensor:
-        """B x d, summing to 1: each axis's share in the width of the enclosures and of the bound."""
-        sweep, at = evidence.bound.sweep, evidence.position
-        width = (evidence.parents.upper - evidence.parents.lower)[:, self.axes]
-        shares = [evidence.fall[:, self.axes] * 1]
-        for k in (min(sweep.graph.stops), sweep.graph.last):
-            form = sweep.forms[k]
-            if form.parameters:
-                size = form.generators.abs().flatten(2).sum(2)
-                shares.append(size.expand(len(form.centre), -1)[at] * width)
-        root = (self.pipeline.region.upper - self.pipeline.region.lower)[:, self.axes]
-        shares = [w * _normalized(x) for w, x in zip(W, shares)]
-        return _normalized(sum(shares) + 0.05 * _normalized(width / root[evidence.parents.index]))
+    def children(self, evidence: Evidence, parents: Subproblems) -> Subproblems:
+        # The gap is taken to be proportional to the square of the sum of the axes' shares.
+        kept = (self._width(parents) / self._width(evidence.parents)).nan_to_num(0.0)
+        share = self._blame(evidence) * kept * self._halvable(parents)
+        wanted = (_OPTIMISM * evidence.room.clamp_min(0) / evidence.gap).nan_to_num(0.0).sqrt()
 
-    def _cut(
-        self, parents: Subproblems, pieces: Tensor, descending: Tensor | None = None
-    ) -> Subproblems:
+        pieces = torch.ones_like(share, dtype=torch.long)
+        growing = share.sum(1) > wanted.clamp_max(0.9)  # unless narrowing has done enough
+        for halving in range(_HALVINGS):
+            _halve_widest(pieces, share, growing)
+            growing &= ((share / pieces).sum(1) > wanted) & ((wanted > 0) | (halving == 0))
+        return self._cut(parents, pieces, evidence.coefficients[:, self.axes] < 0)
+
+    def _width(self, boxes: Subproblems | Product) -> Tensor:
+        return (boxes.upper - boxes.lower)[:, self.axes]
+
+    def _halvable(self, parents: Subproblems) -> Tensor:
+        size = (parents.lower.abs() + parents.upper.abs())[:, self.axes]
+        return self._width(parents) > _FINEST * (self.whole[parents.index] + size)
+
+    def _blame(self, evidence: Evidence) -> Tensor:
+        """B x d, summing to 1: each axis's share in the enclosures' width and in the bound's gap."""
+        sweep, parents = evidence.bound.sweep, evidence.parents
+        width = self._width(parents)
+        blame = 0.05 * _normalized(width / self.whole[parents.index])
+        blame += (evidence.fall[:, self.axes] / evidence.gap[:, None]).nan_to_num(0.0).clamp(0, 1)
+        for form in (sweep.forms[min(sweep.graph.stops)], sweep.forms[sweep.graph.last]):
+            if form.parameters:
+                size = form.generators.abs().flatten(2).sum(2).expand(len(form.centre), -1)
+                blame += _normalized(size[evidence.position] * width)
+        return _normalized(blame * self._halvable(parents))
+
+    def _cut(self, parents: Subproblems, pieces: Tensor, descending: Tensor) -> Subproblems:
         """Each parent as a grid of B x d pieces. Neighbours compute their shared face alike."""
         counts = pieces.prod(1)
         parent = torch.repeat_interleave(counts)
         rank = torch.arange(len(parent), device=parent.device) - (counts.cumsum(0) - counts)[parent]
         children, n = parents[parent], pieces[parent]
         tick = rank[:, None] // (pieces.cumprod(1) // pieces)[parent] % n
-        if descending is not None:
-            tick = torch.where(descending[parent], n - 1 - tick, tick)
+        tick = torch.where(descending[parent], n - 1 - tick, tick)
         low, high = children.lower[:, self.axes], children.upper[:, self.axes]
 
         def face(tick: Tensor) -> Tensor:
             inner = (low + (high - low) * (tick / n.double())).clamp(low, high)
-            return torch.where(tick == n, high, inner)
+            return torch.where(tick == n, high, torch.where(tick == 0, low, inner))
 
         lower = children.lower.index_copy(1, self.axes, face(tick))
         upper = children.upper.index_copy(1, self.axes, face(tick + 1))
         return replace(children, lower=lower, upper=upper)
+
+
+def _halve_widest(pieces: Tensor, width: Tensor, chosen: Tensor) -> None:
+    """In the chosen boxes, double the pieces along the axis where they are widest."""
+    axis = (width / pieces).argmax(1, keepdim=True)
+    pieces.scatter_add_(1, axis, pieces.gather(1, axis) * chosen[:, None])
 
 
 def _normalized(shares: Tensor) -> Tensor:

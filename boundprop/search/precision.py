@@ -1,11 +1,12 @@
 """The choice of number formats: the cheapest whose rounding is small beside what is to be proved."""
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from boundprop.domains import Boxes, Domain, Graph, Request, in_chunks
+from boundprop.domains import Boxes, Domain, Graph, OutOfTime, Request, in_chunks
 from boundprop.rounding import Precision
 
 # Rounding may take this share of a margin before a wider format is worth its cost.
@@ -47,5 +48,6 @@ class Precisions:
             bound = self.domain.bound(graph, Boxes(inputs, point, point), clauses[:, :1], request)
             cost[inputs] = (bound.centre - bound.lower).amax(1).nan_to_num(math.inf, math.inf)
 
-        in_chunks(measure, len(missing), self.domain.chunk(graph, request.precision))
+        with suppress(OutOfTime):  # what stays unmeasured stays at its level
+            in_chunks(measure, len(missing), self.domain.chunk(graph, request.precision))
         return cost[index]

@@ -1,7 +1,6 @@
 """Branch and bound over one batched frontier, for all inputs at once."""
 
 import math
-import os
 from dataclasses import replace
 from time import perf_counter
 
@@ -9,27 +8,21 @@ import torch
 from torch import Tensor
 
 from boundprop.domains import Bound, Boxes, Graph, OutOfTime, Request, out_of_memory
-from boundprop.search.atlas import Atlas
+from boundprop.rounding import floor
 from boundprop.search.evidence import Evidence
 from boundprop.search.falsifier import Falsifier
 from boundprop.search.frontier import Frontier, Rung, Subproblems
 from boundprop.search.ledger import Ledger
+from boundprop.search.pace import Pace
 from boundprop.search.plan import Splitter, Stage
 from boundprop.search.precision import Precisions
 
-# A round should take about this long, so that time is shared out finely.
-_ROUND_SECONDS = 0.2
 # A box is shrunk to where its margin may be below this share of its input's unperturbed margin.
 _SHRINK_LEVEL = 1e-4
 
-TIMEOUT = "time ran out: raise the timeout, or narrow the set"
-TOO_LOOSE = "one bound was too loose: allow branching, or choose a tighter domain"
-EXHAUSTED = (
-    "a part that cannot be split further stayed open: the margin there is within rounding of 0"
-)
-NEGATIVE = (
-    "the bounds show a part where the property fails: turn the attack on for a counterexample"
-)
+_TOO_LOOSE = "one bound was too loose: allow branching, or choose a tighter domain"
+_EXHAUSTED = "a part that cannot be split stayed open: its margin may be within rounding of 0"
+_NEGATIVE = "the property fails on a part of the set: turn the attack on for a counterexample"
 
 
 class Search:
@@ -48,77 +41,82 @@ class Search:
         self.survey, self.region = survey, graph.pipeline.region
         self.branches = any(stage.splitter for stage in stages)
         self.precisions = [Precisions(graph, stage.domain, execution) for stage in stages]
-        self.frontier, self.atlas = Frontier(), Atlas(graph.pipeline)
+        self.frontier, self.paces = Frontier(), dict[tuple[int, int], Pace]()
         self.goal = self.region.lower.new_zeros(len(self.region.lower))
         self.scale = torch.zeros_like(self.goal)
-        self._sizes: dict[Rung, int] = {}
-        self._limits: dict[Rung, int] = {}
 
     def run(self, index: Tensor, goal: Tensor, scale: Tensor) -> None:
         """Prove margins above `goal` for the inputs `index`, whose margins are of about `scale`."""
         self.goal[index], self.scale[index] = goal, scale
-        clauses = self.graph.task.clauses.bias.shape[1]
+        clauses, region = self.graph.task.clauses.bias.shape[1], self.region[index]
         everything = index.new_ones((len(index), clauses), dtype=torch.bool)
-        region = self.region[index]
-        roots = Subproblems(
-            index, region.lower, region.upper, everything, torch.full_like(goal, -math.inf)
-        )
-        self.frontier.push((0, 0), roots)
+        unbounded = torch.full_like(goal, -math.inf)
+        roots = Subproblems(index, region.lower, region.upper, everything, unbounded)
+        self.frontier.push(Rung(), roots)
         self._clear_stopped()
-        if (splitter := self.stages[0].splitter) and self.frontier.cheapest():
-            self._open(splitter, self.frontier.pop((0, 0), len(index)))
+        if (splitter := self.stages[0].splitter) and self.frontier.lowest():
+            self._open(splitter, self.frontier.pop(Rung(), len(index)))
 
-        while (rung := self.frontier.cheapest()) is not None:
+        while (rung := self.frontier.lowest()) is not None:
             self._round(rung)
             self._clear_stopped()
 
     def _open(self, splitter: Splitter, roots: Subproblems) -> None:
         with self.ledger.charging(roots.index) as deadline:
-            first = splitter.opening(roots)
-            levels = torch.zeros_like(first.index)
-            if len(first) > len(roots):
-                levels = self._levels(0, 0, first.index, self.scale[first.index], deadline)
-            if len(first) > len(roots) and self.falsifier:
-                self.falsifier.due[roots.index] = (
-                    int(os.environ.get("DUE", 8)) * len(first) // len(roots)
-                )
-            self.ledger.count(first.index, 1)
-            self.ledger.count(roots.index, -1)
+            grid = splitter.opening(roots)
+            if len(grid) == len(roots):
+                self.frontier.push(Rung(), roots)
+                return
+            self.ledger.replace(roots, grid)
+            if self.falsifier:
+                self.falsifier.postpone(grid.index)
+            levels = self.precisions[0].suitable(grid.index, self.scale[grid.index], 0, deadline)
             for level in levels.unique().tolist():
-                self.frontier.push((0, level), first[levels == level])
+                self.frontier.push(Rung(precision=level), grid[levels == level])
 
     def _round(self, rung: Rung) -> None:
         """Bound one chunk, and deal with whatever stays open."""
-        stage, precision = self.stages[rung[0]], self.precisions[rung[0]].levels[rung[1]]
-        limit = self._limits.setdefault(rung, stage.domain.chunk(self.graph, precision))
-        chunk = self.frontier.pop(rung, min(self._sizes.get(rung, 8), limit))
+        domain, precisions = self.stages[rung.stage].domain, self.precisions[rung.stage]
+        if (key := (rung.stage, rung.precision)) not in self.paces:
+            self.paces[key] = Pace(domain.chunk(self.graph, precisions.levels[rung.precision]))
+        chunk = self.frontier.pop(rung, self.paces[key].size)
         with self.ledger.charging(chunk.index) as deadline:
-            start = perf_counter()
-            goal = torch.where(chunk.open, self.goal[chunk.index, None], -math.inf)
-            hasty = bool(stage.splitter) and not stage.domain.refines
-            relaxation = "closed" if self.branches else "lp"
-            request = Request(
-                precision, relaxation, goal, chunk.state, deadline, coefficients=True, hasty=hasty
-            )
-            try:
-                clauses = self.graph.task.clauses[chunk.index]
-                bound = stage.domain.bound(self.graph, chunk.boxes, clauses, request)
-            except (OutOfTime, MemoryError, RuntimeError) as error:
-                if not isinstance(error, OutOfTime) and (
-                    len(chunk) == 1 or not out_of_memory(error)
-                ):
-                    raise
-                (self._sizes if isinstance(error, OutOfTime) else self._limits)[rung] = -(
-                    -len(chunk) // 2
-                )
+            bound = self._bound(rung, chunk, self.paces[key], deadline)
+            if bound is None:
                 self.frontier.push(rung, chunk)
                 return
-            self._sizes[rung] = math.ceil(len(chunk) * _ROUND_SECONDS / (perf_counter() - start))
             evidence = self._settle(chunk, bound)
-            if len(evidence.parents):
-                self._pursue(rung, evidence, deadline)
-        if self.falsifier and len(evidence.parents):
+            if not len(evidence.parents):
+                return
+            self._pursue(rung._replace(past_opening=True), self._probe(evidence), deadline)
+        if self.falsifier:
             self.falsifier.attack_if_due(evidence.parents.index)
+
+    def _bound(self, rung: Rung, chunk: Subproblems, pace: Pace, deadline: float) -> Bound | None:
+        """The chunk's bound, or None if time or memory ran out."""
+        stage, start = self.stages[rung.stage], perf_counter()
+        request = Request(
+            precision=self.precisions[rung.stage].levels[rung.precision],
+            relaxation="closed" if self.branches else "lp",
+            goal=torch.where(chunk.open, self.goal[chunk.index, None], -math.inf),
+            state=chunk.state,
+            deadline=deadline,
+            coefficients=True,
+            hasty=bool(stage.splitter) and not stage.domain.refines,
+        )
+        try:
+            clauses = self.graph.task.clauses[chunk.index]
+            bound = stage.domain.bound(self.graph, chunk.boxes, clauses, request)
+        except OutOfTime:
+            pace.ran_out_of_time(len(chunk))
+        except (MemoryError, RuntimeError) as error:
+            if len(chunk) == 1 or not out_of_memory(error):
+                raise
+            pace.ran_out_of_memory(len(chunk))
+        else:
+            pace.took(len(chunk), perf_counter() - start)
+            return bound
+        return None
 
     def _settle(self, chunk: Subproblems, bound: Bound) -> Evidence:
         """Close the clauses that the bound proves."""
@@ -127,53 +125,22 @@ class Search:
         margins = bound.lower.unflatten(1, (chunk.open.shape[1], -1)).amax(2)
         margins = torch.maximum(margins, chunk.bound[:, None])
         closed = chunk.open & (margins > goal[:, None])
-        remaining = chunk.open & ~closed
         ledger.lower(chunk.index, margins.masked_fill(~closed, math.inf).amin(1))
 
-        position, proved = remaining.any(1).nonzero()[:, 0], (~remaining.any(1)).nonzero()[:, 0]
-        ledger.count(chunk.index[proved], -1)
-        self.atlas.record("proved", chunk.boxes[proved])
+        remaining = chunk.open & ~closed
         least = margins.masked_fill(~remaining, math.inf).amin(1)
-        parents = replace(chunk, open=remaining, bound=least, state={})[position]
-        return Evidence(parents, goal[position], bound, position)
-
-    def _pursue(self, rung: Rung, evidence: Evidence, deadline: float) -> None:
-        """Probe, split or promote the open subproblems."""
-        evidence = self._probe(evidence)
-        k, level = rung
-        stage, top = self.stages[k], len(self.precisions[k].levels) - 1
-        state = stage.domain.state(evidence.bound)
-        state = {key: value[evidence.position] for key, value in state.items()}
-        evidence = replace(evidence, parents=replace(evidence.parents, state=state))
-
-        if stage.splitter:
-            divisible = stage.splitter.divisible(evidence)
-            self._split(
-                rung, stage.splitter, evidence if divisible.all() else evidence[divisible], deadline
-            )
-            evidence = evidence[~divisible]
-        parents = evidence.parents
-        if not len(parents):
-            return
-        if k + 1 < len(self.stages):
-            if splitter := self.stages[k + 1].splitter:
-                self.ledger.count(parents.index, -1)
-                parents = splitter.entering(parents)
-                self.ledger.count(parents.index, 1)
-            self.frontier.push((k + 1, level), parents)
-            return
-        shortfall = (evidence.goal - parents.bound).nan_to_num(0.0, 0.0)
-        levels = self._levels(k, level, parents.index, shortfall, deadline)
-        if level < top and (levels > level).any():
-            self.frontier.push((k, level + 1), parents[levels > level])
-        self._abandon(parents[levels == level], EXHAUSTED if stage.splitter else TOO_LOOSE)
+        chunk = replace(chunk, open=remaining, bound=least, state={})
+        ledger.prove(chunk[~remaining.any(1)])
+        position = remaining.any(1).nonzero()[:, 0]
+        return Evidence(chunk[position], goal[position], bound, position)
 
     def _probe(self, evidence: Evidence) -> Evidence:
-        """Try the most suspicious corners. Returns the subproblems that are still worth work."""
+        """Try the most suspicious points. Returns the subproblems that are still worth work."""
         parents = evidence.parents
         if self.falsifier is None:
-            failing = evidence.by_clause(evidence.bound.ceiling).amax(2) < 0
-            self.ledger.stop(parents.index[failing.any(1)], NEGATIVE)
+            failing = (evidence.by_clause(evidence.bound.ceiling).amax(2) < 0).any(1)
+            self.ledger.explain(parents.index[failing], _NEGATIVE)
+            self.ledger.stop(parents.index[failing])
             return evidence
         suspicious = evidence.suspicious.nonzero()[:, 0]
         if not len(suspicious):
@@ -181,63 +148,69 @@ class Search:
         broke = self.falsifier.probe(parents.index[suspicious], evidence.corner[suspicious])
         if not self.survey or not broke.any():
             return evidence
-        fine = (self.region.upper - self.region.lower)[parents.index] / self.survey
-        broken = torch.zeros_like(parents.open[:, 0]).index_put((suspicious,), broke)
-        broken &= (parents.upper - parents.lower <= fine).all(1)
-        self.ledger.abandon(parents[broken])
-        self.atlas.record("broken", parents.boxes[broken])
+        region = self.region[parents.index]
+        fine = (parents.upper - parents.lower <= (region.upper - region.lower) / self.survey).all(1)
+        broken = fine & torch.zeros_like(fine).index_put((suspicious,), broke)
+        self.ledger.abandon(parents[broken], "broken")
         return evidence[~broken]
 
-    def _split(self, rung: Rung, splitter: Splitter, evidence: Evidence, deadline: float) -> None:
+    def _pursue(self, rung: Rung, evidence: Evidence, deadline: float) -> None:
+        """Split the open subproblems. Those that cannot be split climb a rung, or are given up."""
+        stage = self.stages[rung.stage]
+        state = {key: x[evidence.position] for key, x in stage.domain.state(evidence.bound).items()}
+        evidence = replace(evidence, parents=replace(evidence.parents, state=state))
+        if stage.splitter and len(evidence.parents):
+            divisible = stage.splitter.divisible(evidence)
+            if divisible.any():
+                self._split(rung, stage.splitter, evidence[divisible], deadline)
+            evidence = evidence[~divisible]
         parents = evidence.parents
         if not len(parents):
             return
-        level = evidence.goal + _SHRINK_LEVEL * self.scale[parents.index] + 1e-300
+
+        if rung.stage + 1 < len(self.stages):
+            splitter = self.stages[rung.stage + 1].splitter
+            entrants = splitter.entering(parents) if splitter else parents
+            self.ledger.replace(parents, entrants)
+            self.frontier.push(rung._replace(stage=rung.stage + 1), entrants)
+            return
+        shortfall = (evidence.goal - parents.bound).nan_to_num(0.0, 0.0)
+        precisions = self.precisions[rung.stage]
+        finer = (
+            precisions.suitable(parents.index, shortfall, rung.precision, deadline) > rung.precision
+        )
+        self.frontier.push(rung._replace(precision=rung.precision + 1), parents[finer])
+        lost = parents[~finer]
+        self.ledger.abandon(lost)
+        self.ledger.explain(lost.index, _EXHAUSTED if stage.splitter else _TOO_LOOSE)
+        if self.falsifier is None and not self.survey:
+            self.ledger.stop(lost.index)
+
+    def _split(self, rung: Rung, splitter: Splitter, evidence: Evidence, deadline: float) -> None:
+        evidence = evidence[evidence.parents.bound.argsort()]
+        parents, ledger = evidence.parents, self.ledger
+        level = evidence.goal + _SHRINK_LEVEL * self.scale[parents.index] + floor(torch.float64)
         lower, upper = splitter.narrowed(evidence, level)
         shrunk = ((lower > parents.lower) | (upper < parents.upper)).any(1)
         empty = (lower > upper).any(1)
-        self.ledger.lower(parents.index[shrunk], level[shrunk])
-        self.atlas.record("proved", parents.boxes[empty])
+        ledger.lower(parents.index[shrunk], level[shrunk])
+        ledger.prove(parents[empty])
         inner = Boxes(parents.index, lower, upper)
-        self.atlas.record_shrinking(parents.boxes[shrunk & ~empty], inner[shrunk & ~empty])
+        ledger.atlas.record_shrinking(parents.boxes[shrunk & ~empty], inner[shrunk & ~empty])
 
         narrowed = replace(parents, lower=lower, upper=upper)
-        order = evidence.parents.bound.argsort()
-        order = order[~empty[order]]
-        evidence, narrowed = evidence[order], narrowed[order]
         scale = torch.maximum(evidence.room, evidence.gap / 16).nan_to_num(0.0, 0.0)
-        levels = self._levels(*rung, narrowed.index, scale, deadline)
-        self.ledger.count(parents.index, -1)
-        for chosen in levels.unique().tolist():
-            part = levels == chosen
-            children = splitter.children(
-                *((evidence, narrowed) if part.all() else (evidence[part], narrowed[part]))
-            )
-            outside = self.region[children.index].misses(children.lower, children.upper)
-            children = children[~outside] if outside.any() else children
-            self.ledger.count(children.index, 1)
-            self.frontier.push((rung[0], chosen), children)
-
-    def _levels(
-        self, stage: int, least: int, index: Tensor, scale: Tensor, deadline: float
-    ) -> Tensor:
-        try:
-            return self.precisions[stage].suitable(index, scale, least, deadline)
-        except OutOfTime:
-            return torch.full_like(index, least)
-
-    def _abandon(self, subproblems: Subproblems, reason: str = "") -> None:
-        self.ledger.abandon(subproblems, reason)
-        self.atlas.record("open", subproblems.boxes)
-        if self.falsifier is None and not self.survey:
-            self.ledger.stop(subproblems.index)
+        levels = self.precisions[rung.stage].suitable(
+            parents.index, scale, rung.precision, deadline
+        )
+        for precision in levels[~empty].unique().tolist():
+            part = (levels == precision) & ~empty
+            children = splitter.children(evidence[part], narrowed[part])
+            children = children[~self.region[children.index].misses(children.lower, children.upper)]
+            ledger.replace(parents[part], children)
+            self.frontier.push(rung._replace(precision=precision), children)
 
     def _clear_stopped(self) -> None:
-        ledger = self.ledger
-        late = (ledger.seconds >= ledger.timeout) & ~ledger.stopped & (ledger.pending > 0)
-        if late.any():
-            ledger.stop(late[ledger.query].nonzero()[:, 0], TIMEOUT)
-        if ledger.fresh_stops():
-            for part in self.frontier.remove(ledger.stopped[ledger.query]):
-                ledger.abandon(part)
-                self.atlas.record("open", part.boxes)
+        if (stopped := self.ledger.stop_the_late()) is not None:
+            for part in self.frontier.remove(stopped):
+                self.ledger.abandon(part)
