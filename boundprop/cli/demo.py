@@ -6,7 +6,7 @@ from typing import Any
 
 import boundprop as bp
 
-TIMEOUT = 1.0
+TIMEOUT = 2.0
 
 
 def register(commands: Any) -> None:
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
 
     net, images, labels = bp.example()
     perturbations = {
-        "Uneven light: 9 frequencies, 16/255": bp.Fourier(bp.lowpass(2), pixel_eps=16 / 255),
+        "Uneven light: 9 frequencies, 8/255": bp.Fourier(bp.lowpass(2), pixel_eps=8 / 255),
         "Rotation: -10 to 10 degrees": bp.Rotate(-10, 10),
     }
     print(f"A small convolutional network, on {len(images)} test images\n")

@@ -37,7 +37,7 @@ class Cluster(InProcess):
     def map(self, job: Job, chunks: Iterable[list[Sample]]) -> Iterator[list[Record]]:
         # A task, unlike scattered data, can be made again when the workers that held it die.
         shared = self.client.submit(pickle.loads, cloudpickle.dumps(job), pure=False)
-        running, chunks = distributed.as_completed(), iter(chunks)
+        running, chunks = distributed.as_completed(loop=self.client.loop), iter(chunks)
         while True:
             addresses = list(self.client.nthreads())
             for chunk in itertools.islice(
@@ -90,7 +90,8 @@ def cluster(workers: int | None, scheduler: str | None) -> Iterator[Cluster]:
                 threads_per_worker=1,
                 host=LOOPBACK,
                 dashboard_address=None,
-                scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},
+                # With no dashboard Dask still serves a health check, by default on a fixed port.
+                scheduler_kwargs={"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"},
                 worker_dashboard_address=None,
                 memory_limit=0,
                 silence_logs=logging.CRITICAL,
