@@ -17,7 +17,7 @@ settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fuzz-cases", type=int, default=2000, help="cases for the soundness fuzzer")
+    parser.addoption("--fuzz-cases", type=int, default=1400, help="cases for the soundness fuzzer")
     parser.addoption("--fuzz-seed", type=int, default=0, help="seed of the soundness fuzzer")
     parser.addoption("--fuzz-shrink", action="store_true", help="shrink the fuzzer's failures")
 

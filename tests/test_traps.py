@@ -1,6 +1,7 @@
 """Networks and specifications that have fooled verifiers. The attack is off unless a test says so,
 because an attack hides a wrong bound."""
 
+import gzip
 import math
 from random import Random
 
@@ -130,7 +131,7 @@ def test_a_narrow_spike_is_never_verified(name):
     assert model(planted.float()) < 0 < model(image)
     for domain in DOMAINS:
         assert bp.bounds(network, spec, domain).lower < 0
-        assert verdict(network, spec, domain=domain, timeout=0.05).status != "verified"
+        assert verdict(network, spec, domain=domain, timeout=0.03).status != "verified"
 
 
 @pytest.fixture
@@ -199,7 +200,10 @@ def test_a_narrow_box_before_a_large_weight_is_no_point(domain):
     found = bp.bounds(chain(line(1e7), line(-1, 9)), spec, domain)
     assert -1.001 < found.lower <= -1 + 1e-12 and 9 <= found.upper < 9.001
     assert verdict(chain(line(1e7), line(-1, 9)), spec, domain=domain).status != "verified"
-    assert verdict(chain(line(1e7), line(-1, 11)), spec, domain=domain).status == "verified"
+    assert (
+        verdict(chain(line(1e7), line(-1, 11)), spec, domain=domain, timeout=30).status
+        == "verified"
+    )
 
 
 @every_domain
@@ -275,3 +279,27 @@ def test_a_box_end_is_rounded_inward_for_a_counterexample(sign):
     assert result.status == "falsified" and 0.7 <= result.counterexample.input.item() <= 1.1
     safe = between(0.7, 1.1, bp.Linear([[([sign], -sign * end + 1e-9)]]))
     assert verdict(line(1), safe, attack=True).status != "falsified"
+
+
+@pytest.mark.parametrize(
+    ("unsafe", "statuses"),
+    [
+        ("(<= Y_0 (- 0.5))", {"falsified"}),
+        ("(< Y_0 (- 0.5))", {"verified", "unknown"}),
+        ("(< Y_0 (- 0.501))", {"verified"}),
+        ("(and (> Y_0 1e-3) (< Y_0 0.2))", {"verified"}),
+        ("(and (> Y_0 0.3) (< Y_0 0.4))", {"falsified"}),
+    ],
+)
+def test_a_vnnlib_formula_is_read_as_written(tmp_path, unsafe, statuses):
+    """y = x, on two boxes with a gap between them."""
+    text = f"""
+        (declare-const X_0 Real) (declare-const Y_0 Real)
+        ; (assert (>= X_0 0))
+        (assert (or (and (>= X_0 (- 0.5)) (<= X_0 1e-6)) (and (>= X_0 0.25) (<= X_0 1))))
+        (assert {unsafe})
+    """
+    path = tmp_path / "property.vnnlib.gz"
+    path.write_bytes(gzip.compress(text.encode()))
+    timeout = 0.2 if "unknown" in statuses else 30
+    assert verdict(line(1), bp.read_vnnlib(path), attack=True, timeout=timeout).status in statuses

@@ -20,7 +20,7 @@ from soundness.witnesses import Witnesses, trace
 
 F32, F64 = torch.float32, torch.float64
 INPUTS = 5
-DOMAINS = [Interval(), Forward(), DeepPoly(), Crown("interval"), Crown("forward"), Crown()]
+DOMAINS = (Interval(), Forward(), DeepPoly(), Crown("interval"), Crown("forward"), Crown())
 PRECISIONS = [Precision(F32, F32)] * 3 + [Precision(F32, F64), Precision(F64, F64)]
 # A case is one network, one input's set and one domain. A trial ends with one public call.
 CASES = INPUTS * (len(DOMAINS) + 1)
@@ -45,8 +45,11 @@ class Trial:
         with standard_arithmetic():
             setting = Setting(self)
             for domain in DOMAINS:
-                setting.check_domain(domain)
-        setting.random.choice([setting.check_bounds, setting.check_search])()
+                setting.check_domain(setting.perhaps_optimised(domain))
+        if setting.random.random() < 0.5:
+            setting.check_bounds()
+        else:
+            setting.check_search(timeout=setting.random.choice([0.02] * 7 + [0.15]))
         counts["networks"] += 1
 
 
@@ -95,6 +98,12 @@ class Setting:
         """Subproblems x witnesses x rows."""
         weight = self.weight[self.witnesses.boxes.index].flatten(1, 2)
         return self.grouped(outputs.double()) @ weight.mT
+
+    def perhaps_optimised(self, domain):
+        """Optimised slopes are slow, so only small networks get them."""
+        small = sum(node.size for node in self.network.nodes[1:]) < 600
+        optimises = small and isinstance(domain, Crown) and self.random.random() < 0.25
+        return replace(domain, steps=2) if optimises else domain
 
     def check_domain(self, domain):
         """One bound over all the subproblems, under a random choice of everything optional."""
@@ -175,14 +184,14 @@ class Setting:
             require_below(f"{domain}, above {name}", -upper, -node.shown(values[:INPUTS].amax(1)))
         _count(found.margin)
 
-    def check_search(self, timeout=0.02):
+    def check_search(self, timeout, domains=(None,) * 6 + DOMAINS):
         """`bp.verify` of a property that only just fails, at the worst witness of each input."""
         pick = self.random.choice
         guarantee = pick(["real", "real", "float32"]) if self.dtype == F32 else "real"
         rows = (self.executed if guarantee == "float32" else self.rows)[:INPUTS]
         least = self.margins(rows).amin(1).nan_to_num(0.0, 0.0, 0.0)
         spec = self.spec(-least.view(-1, 1, 1).expand(self.weight.shape[:3]))
-        domain, margins = pick([None] * 6 + DOMAINS), self.margins(rows) - least[:, None]
+        domain, margins = pick(domains), self.margins(rows) - least[:, None]
         results = bp.verify(
             self.network, spec, timeout=timeout, domain=domain, attack=False, guarantee=guarantee
         )

@@ -261,7 +261,11 @@ ACTIVATIONS = {
 
 
 def activation(b, name):
-    """Sometimes a shift first brings half of the neurons to 0, where a small set is unstable."""
+    """Sometimes a gain first spreads the neurons over all of the function's pieces, or a shift
+    brings half of them to 0, where even a small set is unstable."""
+    if name != "relu" and b.coin(0.7):
+        typical = b.values[-1].abs().mean().nan_to_num(1.0).clamp(1e-30, 1e30)
+        b.add(Call(torch.mul, b.pick([3, 10, 30]) / typical))
     if b.coin(0.4):
         clean = b.values[-1][0].nan_to_num(0.0, 0.0, 0.0).clamp(-1e30, 1e30)
         b.add(Call(torch.sub, clean * (torch.rand(b.shape) < 0.5)))

@@ -2,9 +2,10 @@
 
     python tests/soundness/plant.py [WORD ...]
 
-Words select bugs by name. A bug counts as caught only if a witness contradicts a claim; a crash
-does not count. The copy's comparison of an import with its source is switched off, since it would
-stop the importer's bugs before the fuzzer saw them.
+Words select bugs by name. The quick profile runs first, and then the activations' contract tests.
+A bug counts as caught only if a witness or an oracle contradicts a claim; a crash does not count.
+The copy's comparison of an import with its source is switched off, since it would stop the
+importer's bugs before the fuzzer saw them.
 """
 
 import re
@@ -15,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+SUITES = ["tests/soundness", "tests/test_layers_activations.py"]
 UNCHECKED = (
     "io/models/check.py",
     "def check(network: Network) -> None:\n",
@@ -25,8 +27,8 @@ UNCHECKED = (
 BUGS = {
     "swapped slopes": (
         "domains/sweep.py",
-        "(above.slope - below.slope) * 0.5",
-        "(below.slope - above.slope) * 0.5",
+        "above.slope - slope, most",
+        "below.slope - slope, most",
     ),
     "bias dropped in folding": ("io/models/fold.py", "factor * bias + shift", "factor * bias"),
     "max pooling padded with zero": (
@@ -62,10 +64,10 @@ BUGS = {
         "error = error + times(self.deviation, other.deviation)",
         "pass",
     ),
-    "blur's curvature halved": (
+    "blur's remainder taken at the ends only": (
         "specs/kernels/gaussian.py",
-        "width.square() / 8",
-        "width.square() / 16",
+        "low, high = residuals.amin(1), residuals.amax(1)",
+        "low, high = residuals[:, [0, -1]].aminmax(dim=1)",
     ),
     "2-norm ball bounded as a 1-norm ball": (
         "regions/balls.py",
@@ -119,22 +121,22 @@ def fuzz(*edits: tuple[str, str, str]) -> str:
     """What the quick profile makes of a copy with these edits."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder)
-        for part in ("boundprop", "tests/soundness"):
+        for part in ("boundprop", "tests"):
             shutil.copytree(ROOT / part, copy / part)
-        shutil.copy(ROOT / "tests/conftest.py", copy / "tests")
         for name, right, wrong in edits:
             path = copy / "boundprop" / name
             if (source := path.read_text()).count(right) != 1:
                 return f"STALE: {name} does not hold {right!r} exactly once"
             path.write_text(source.replace(right, wrong))
         # `python -m` puts the copy first on the path.
-        command = [sys.executable, "-m", "pytest", "-xq", "--tb=short", "tests/soundness"]
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=short", *SUITES]
         run = subprocess.run(command, cwd=copy, capture_output=True, text=True, check=False)
     if run.returncode == 0:
         return "passed"
-    test = re.search(r"^(?:FAILED|ERROR) \S*?([^:/]+?)(?: - .*)?$", run.stdout, re.MULTILINE)
-    verdict = "caught by" if re.search(r"^E .*Unsound", run.stdout, re.MULTILINE) else "CRASHED in"
-    return f"{verdict} {test[1] if test else run.stderr}"
+    failed = re.search(r"^(?:FAILED|ERROR) tests/(.+?)(?: - .*)?$", run.stdout, re.MULTILINE)
+    test = failed[1] if failed else run.stderr
+    sign = r"^E .*Unsound" if test.startswith("soundness") else r"^E +(assert|AssertionError)"
+    return f"{'caught by' if re.search(sign, run.stdout, re.MULTILINE) else 'CRASHED in'} {test}"
 
 
 def main(words: list[str]) -> int:

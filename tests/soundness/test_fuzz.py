@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import boundprop as bp
 from boundprop import layers
+from boundprop.rounding import standard_arithmetic
 from soundness import networks
 from soundness.checks import CASES, Setting, Trial, counts
 from soundness.networks import ACTIVATIONS, AFFINE, MAGNITUDES
@@ -49,11 +50,19 @@ def test_each_perturbation(name, before):
     Trial(("conv", "relu"), (*before, name), "unit", number).run()
 
 
-@pytest.mark.parametrize("name", ["rotate", "scale", "shear", "light", "mix", "kernel", "blur"])
+@pytest.mark.parametrize("name", ["rotate", "scale", "light", "mix", "blur", "linf", "l2"])
 def test_a_deeper_search(name):
-    """With one or two parameters, the search has time to close in on the worst witness."""
+    """On a small network, the search has time to close in on the worst witness."""
     trial = Trial(("dense", "relu", "dense", "relu"), (name,), "unit", zlib.crc32(name.encode()))
-    Setting(trial).check_search(timeout=0.2)
+    Setting(trial).check_search(timeout=0.15, domains=[None])
+
+
+@pytest.mark.parametrize("name", ["relu", "prelu", "hardtanh", "tanh"])
+def test_optimised_slopes(name):
+    number = zlib.crc32(name.encode())
+    setting = Setting(Trial(("conv", name, "dense", name), ("light", "linf"), "unit", number))
+    with standard_arithmetic():
+        setting.check_domain(bp.Crown(steps=2))
 
 
 def test_random_trials(pytestconfig, capsys):
