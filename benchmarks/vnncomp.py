@@ -62,7 +62,6 @@ def run(instance: Instance, folder: Path, attack: bool, device: str | None) -> N
             timeout=max(instance.timeout - (time.perf_counter() - start), 1e-3),
             attack=attack,
             device=device,
-            guarantee=spec.property.guarantee,
         )
         instance.verdict = WORDS[result.status]
         instance.boxes, instance.reason = result.boxes, result.reason

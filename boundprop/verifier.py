@@ -55,7 +55,7 @@ def verify(
         branch: Whether, or how, to split what one bound cannot prove.
         device: Where to work. By default, where the images are.
         guarantee: "real" proves the real-valued network. "float32" also covers its execution in
-            float32, in any order of summation.
+            float32, in any order of summation. A float32 VNN-LIB query always gets that.
     """
     checks.one_of("guarantee", guarantee, ("real", "float32"))
     chosen = None if domain is None else named(domain)
@@ -66,6 +66,7 @@ def verify(
     survey = splits.survey if splits else 0
     with standard_arithmetic(), retained_heap(), torch.no_grad():
         run = _Run(net, spec, timeout, hunt, device, stops=not survey)
+        guarantee = spec.property.guarantee if guarantee == "real" else guarantee
         execution = torch.float32 if guarantee == "float32" else None
         if execution and run.task.network.dtype.itemsize < execution.itemsize:
             raise SpecError(f'guarantee="float32" does not cover a {run.task.network.dtype} model')

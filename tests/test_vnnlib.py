@@ -40,9 +40,7 @@ def linear(*rows):
 
 
 def solve(text, net=None, timeout=2, **options):
-    spec = parse(text)
-    guarantee = spec.property.guarantee
-    (result,) = bp.verify(net or linear([1]), spec, timeout=timeout, guarantee=guarantee, **options)
+    (result,) = bp.verify(net or linear([1]), parse(text), timeout=timeout, **options)
     return result
 
 
@@ -133,6 +131,19 @@ def test_float32_queries_round_their_numerals_and_their_arithmetic():
     assert solve(second(absorbed, element="real")).status == "verified"
     assert solve(second(absorbed)).status == "falsified"
     assert solve(second(absorbed), attack=False, timeout=0.1).status == "unknown"
+
+
+def test_a_float32_query_gets_the_float32_guarantee():
+    """relu(x + 2^24) - 2^24 is x over the reals, and 0 in float32."""
+    net = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1)).eval()
+    for layer, bias in ((net[0], 2.0**24), (net[2], -(2.0**24))):
+        layer.weight.data.fill_(1)
+        layer.bias.data.fill_(bias)
+    text = second("(assert (<= 0.5 X_0 1)) (assert (<= Y_0 0.25))")
+    result = solve(text, net, attack=False, timeout=0.1)
+    assert (result.status, result.guarantee) == ("unknown", "float32")
+    assert solve(text, net).status == "falsified"
+    assert solve(second(UNIT + "(assert (>= Y_0 2))", element="real")).guarantee == "real"
 
 
 def random_formula(rng, depth):

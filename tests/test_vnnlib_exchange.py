@@ -165,19 +165,6 @@ def test_verify_prints_the_standards_words_and_an_assignment_that_replays(folder
     assert printed(capsys, "verify", "pinned", *network)[:3] == ["sat", "X real [1]", "0.1"]
 
 
-def test_a_float32_query_gets_the_float32_guarantee(folder, capsys, monkeypatch):
-    asked, verify = [], bp.verify
-
-    def spy(*arguments, **options):
-        asked.append(options["guarantee"])
-        return verify(*arguments, **options)
-
-    monkeypatch.setitem(vars(bp), "verify", spy)
-    for query in ("unsat1", "unsat2"):
-        assert printed(capsys, "verify", query, "--network", "N=n.onnx") == ["unsat"]
-    assert asked == ["real", "float32"]
-
-
 @pytest.mark.parametrize(
     ("networks", "message"),
     [

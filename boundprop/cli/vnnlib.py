@@ -162,7 +162,6 @@ def _solve(args: argparse.Namespace, file: Path, name: str | None) -> Answer:
     deadline = time.perf_counter() + args.timeout - min(args.timeout / 10, 1.0)
     from boundprop import load, verify
     from boundprop.io.vnnlib import EmptyQuery, Query, read_vnnlib
-    from boundprop.search.search import TIMEOUT
 
     try:
         spec = read_vnnlib(args.query)
@@ -178,13 +177,11 @@ def _solve(args: argparse.Namespace, file: Path, name: str | None) -> Answer:
     if (seconds := deadline - time.perf_counter()) <= 0:
         return Answer("timed-out")
 
-    (result,) = verify(
-        network, spec, timeout=seconds, device=args.device, guarantee=query.guarantee
-    )
+    (result,) = verify(network, spec, timeout=seconds, device=args.device)
     if found := result.counterexample:
         values = query.assignment(found.input, found.output)
         return Answer("sat", (query.input, query.output), values, query.network is not None)
     if result.status == "verified":
         return Answer("unsat")
     print(result.reason, file=sys.stderr)
-    return Answer("timed-out" if result.reason == TIMEOUT else "unknown")
+    return Answer("timed-out" if time.perf_counter() >= deadline else "unknown")

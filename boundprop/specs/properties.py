@@ -13,6 +13,7 @@ from torch import Tensor
 
 from boundprop.errors import SpecError
 from boundprop.network import Network
+from boundprop.results import Guarantee
 from boundprop.rounding import sum_up
 from boundprop.specs import checks
 
@@ -50,9 +51,11 @@ class Property(ABC):
 
     Attributes:
         ranks: It only compares classes, so it means the same before and after a softmax.
+        guarantee: The least that a proof of it must cover.
     """
 
     ranks: bool = False
+    guarantee: Guarantee = "real"
 
     @abstractmethod
     def clauses(self, labels: Tensor | None, count: int, outputs: int) -> Clauses:

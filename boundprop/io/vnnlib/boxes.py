@@ -79,6 +79,11 @@ class ExactBoxes(Perturbation):
         lower, upper, *within = torch.cat([self.outer, inner]).to(context.images.device)
         return Pixels(Hyperbox(lower, upper, (within[0], within[1])), context)
 
+    def around(self, input: Tensor) -> list[int]:
+        """The boxes that hold `input` once they are rounded to its format."""
+        x, (lower, upper) = input.flatten().cpu(), self.nearest.to(input.dtype)
+        return ((lower <= x) & (x <= upper)).all(1).nonzero()[:, 0].tolist()
+
     def member(self, box: int, input: Tensor) -> list[Exact]:
         """The exact inputs that the model, in its own format, receives as `input`.
 

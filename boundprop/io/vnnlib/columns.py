@@ -3,13 +3,16 @@
 A property sees only a network's outputs, so the other columns become further outputs.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from boundprop.io.vnnlib.formula import Row
+from boundprop.errors import FormatError
+from boundprop.io.vnnlib.formula import Row, to_float
 from boundprop.layers import Concat, Gather, LeakyReLU
 from boundprop.network import Network, Node
 
@@ -29,6 +32,18 @@ class Columns:
         self.values |= {v: k for k, v in enumerate(self._inputs, outputs)}
         self.magnitudes = {v: k for k, v in enumerate(sized, outputs + len(self._inputs))}
         self.count = outputs + len(self._inputs) + len(sized)
+
+    def table(self, rows: Sequence[Row]) -> np.ndarray:
+        """Each row's weight on each column, and then its constant, to the nearest float64."""
+        table = np.zeros((len(rows), self.count + 1))
+        for line, row in zip(table, rows, strict=True):
+            line[-1] = to_float(row.constant)
+            weights = [(self.values[v], c) for v, c in row.terms]
+            for column, weight in weights + [(self.magnitudes[v], -c) for v, c in row.slack]:
+                line[column] = to_float(weight)
+                if abs(line[column]) < sys.float_info.min:
+                    raise FormatError("a coefficient is too small for float64")
+        return table
 
     def appended_to(self, network: Network) -> Network:
         """The network with every column among its outputs."""

@@ -5,12 +5,12 @@ They have no solution when, in each box, every case has a row above 0: an AND of
 """
 
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from boundprop.io.vnnlib.columns import Columns
 from boundprop.io.vnnlib.declarations import Declarations, Declared
 from boundprop.io.vnnlib.formula import And, End, Exact, Formula, Row, normal_form, to_float
 from boundprop.network import Network
-from boundprop.results import Guarantee
 from boundprop.specs.properties import Clauses, Property
 from boundprop.specs.spec import Spec
 
@@ -55,29 +54,23 @@ class Query(Property):
     cases: Sequence[Sequence[Rows]] = field(repr=False)
 
     def __post_init__(self) -> None:
-        rows = [row for cases in self.cases for case in cases for row in case]
-        self._columns = columns = Columns(rows, self.output.size)
-        self.ranks = columns.count == self.output.size and all(map(_compares_classes, rows))
+        self.guarantee = "float32" if self.input.element == "float32" else "real"
+        # Multiplying out repeats a row many times, so each is converted once and then indexed.
+        rows = {id(row): row for cases in self.cases for case in cases for row in case}
+        self._columns = Columns([*rows.values()], self.output.size)
+        plain = self._columns.count == self.output.size
+        self.ranks = plain and all(map(_compares_classes, rows.values()))
+        widest = max(map(len, self.cases))
         longest = max(len(case) for cases in self.cases for case in cases)
-        shape = (len(self.cases), max(map(len, self.cases)), longest, columns.count)
-        _check_entries(shape)
-        weight, bias = np.zeros(shape), np.zeros(shape[:3])
-        for n, cases in enumerate(self.cases):
-            for c, case in enumerate(cases):
-                for k, row in enumerate(case):
-                    bias[n, c, k] = to_float(row.constant)
-                    for variable, coefficient in row.terms:
-                        weight[n, c, k, columns.values[variable]] = _coefficient(coefficient)
-                    for variable, coefficient in row.slack:
-                        weight[n, c, k, columns.magnitudes[variable]] = -_coefficient(coefficient)
-                weight[n, c, k + 1 :], bias[n, c, k + 1 :] = weight[n, c, k], bias[n, c, k]
-            weight[n, c + 1 :], bias[n, c + 1 :] = weight[n, c], bias[n, c]
-        self._clauses = Clauses(torch.from_numpy(weight), torch.from_numpy(bias))
+        _check_entries((len(self.cases), widest, longest, self._columns.count))
 
-    @property
-    def guarantee(self) -> Guarantee:
-        """The arithmetic that the query asks a proof to cover."""
-        return "float32" if self.input.element == "float32" else "real"
+        place = {key: k for k, key in enumerate(rows)}
+        index = [
+            _padded([_padded([place[id(row)] for row in case], longest) for case in cases], widest)
+            for cases in self.cases
+        ]
+        table = self._columns.table([*rows.values()])[np.array(index)]
+        self._clauses = Clauses(*(torch.from_numpy(table[..., k].copy()) for k in (slice(-1), -1)))
 
     def observed(self, network: Network) -> Network:
         if network.outputs != self.output.size:
@@ -103,9 +96,8 @@ class Query(Property):
 
     def assignment(self, input: Tensor, output: Tensor) -> tuple[list[Exact], list[Exact]]:
         """The exact inputs and outputs with which a counterexample satisfies the formula."""
-        box = next(
-            n for n in range(len(self.cases)) if self.broken(self._clauses, n, input, output)
-        )
+        around = self.boxes.around(input)
+        box = next(n for n in around if self.broken(self._clauses, n, input, output))
         return self.boxes.member(box, input), list(map(Decimal.from_float, output.tolist()))
 
 
@@ -179,8 +171,5 @@ def _compares_classes(row: Row) -> bool:
     return not weights or (len(weights) == 2 and not row.constant and not sum(weights))
 
 
-def _coefficient(value: Fraction) -> float:
-    nearest = to_float(value)
-    if abs(nearest) < sys.float_info.min:
-        raise FormatError("a coefficient is too small for float64")
-    return nearest
+def _padded(items: list[Any], length: int) -> list[Any]:
+    return items + items[-1:] * (length - len(items))
