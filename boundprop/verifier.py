@@ -71,7 +71,7 @@ def verify(
         if execution and run.task.network.dtype.itemsize < execution.itemsize:
             raise SpecError(f'guarantee="float32" does not cover a {run.task.network.dtype} model')
         graph = Graph(run.task, rounds_input=execution is not None)
-        stages = plan(run.task.pipeline, chosen, splits)
+        stages = plan(graph, chosen, splits)
         search = Search(graph, stages, run.ledger, run.falsifier, execution, survey)
 
         ranges: dict[int, Ranges] = {}
