@@ -192,4 +192,4 @@ class _Program:
                 f"HiGHS stopped at {problem.status!r}, with a timeout of {timeout} s: "
                 "raise that, or take a smaller network or set"
             )
-        return float(problem.value), torch.from_numpy(np.array(self.parameters.value))
+        return np.array(level.value).item(), torch.from_numpy(np.array(self.parameters.value))

@@ -146,6 +146,20 @@ def test_a_float32_query_gets_the_float32_guarantee():
     assert solve(second(UNIT + "(assert (>= Y_0 2))", element="real")).guarantee == "real"
 
 
+def test_a_float32_row_holds_wherever_the_rounded_comparison_does():
+    """Each limit is the computed value itself, so that rounding alone decides."""
+    rng, net = np.random.default_rng(0), bp.load(linear([1, 0], [0, 1]), (2,))
+    for _ in range(40):
+        a, b, c, x, y = np.float32(rng.normal(size=5) * 10 ** rng.uniform(-4, 4, 5))
+        term = f"(- (+ (* {a} Y_0) {c}) (* X_1 {b} 0.3))"
+        limit = a * x + c - y * b * np.float32(0.3)
+        box = "(assert (<= -1e6 X_0 1e6)) (assert (<= -1e6 X_1 1e6))"
+        spec = parse(second(f"{box} (assert (== {term} {limit}))", "2", "2"))
+        task, input = Task(net, spec, None), torch.tensor([[x, y]])
+        assert spec.property.broken(task.clauses, 0, input[0], input[0])
+        assert task.clauses.margin(task.network(input.double())) <= 0
+
+
 def random_formula(rng, depth):
     """A formula's text, and its truth as a function of exact values."""
     if depth:

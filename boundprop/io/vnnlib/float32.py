@@ -50,7 +50,7 @@ def folded(term: Term) -> Term:
         raise FormatError(f"{shown(term)} is past the limit of {MAX_FACTORS} factors")
     operands = [folded(operand) for operand in term[1:]]
     if all(isinstance(word, str) and number(word) is not None for word in operands):
-        return str(rounded(_applied(term[0], [np.float32(word) for word in operands])))
+        return str(rounded(_applied(term[0], [np.float32(str(word)) for word in operands])))
     return [term[0], *operands]
 
 
@@ -75,8 +75,8 @@ class Computed:
         if relative == 2:
             raise FormatError("a float32 comparison has too many operations to bound its rounding")
         slack = {key: relative * Fraction(m) for key, m in size.items()}
-        row = Row.of(difference | {None: difference.get(None, 0) - slack.pop(None)}, self.strict)
-        return row._replace(slack=tuple((v, c) for v, c in slack.items() if c), judge=self)
+        row = Row.of(difference | {None: difference.get(None, 0) - slack[None]}, self.strict)
+        return row._replace(slack=Row.of(slack, self.strict).terms, judge=self)
 
     def _value(self, term: Term, values: Sequence[Exact]) -> float:
         if isinstance(term, list):

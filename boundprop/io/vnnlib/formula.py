@@ -99,7 +99,7 @@ def normal_form(formula: Formula) -> tuple[list[End], list[Case]]:
 
 
 def _conjuncts(formula: Formula) -> list[Formula]:
-    flat, pending = [], [formula]
+    flat, pending = list[Formula](), [formula]
     while pending:
         part = pending.pop()
         if isinstance(part, And) or (isinstance(part, Or) and len(part.parts) == 1):
@@ -132,7 +132,8 @@ def _cases(formula: Formula) -> list[Case]:
     if isinstance(formula, Or):
         return [case for part in formula.parts for case in _cases(part)]
     parts = _conjuncts(formula)
-    plain = Case(*(tuple(p for p in parts if isinstance(p, kind)) for kind in (End, Row)))
+    ends = tuple(part for part in parts if isinstance(part, End))
+    plain = Case(ends, tuple(part for part in parts if isinstance(part, Row)))
     choices = [[plain], *(_cases(part) for part in parts if isinstance(part, Or))]
     return [
         Case(*(tuple(itertools.chain(*column)) for column in zip(*chosen, strict=True)))
