@@ -176,7 +176,7 @@ REFUSALS = {
     "huge-idx3": (struct.pack(">HBB3I", 0, 8, 3, 1, 2**16, 2**16), "limit"),
     "line.csv.gz": (gzip.compress(b"1," * table.LONGEST_LINE, 1), "limit"),
     "pickle.npy": (saved(np.save, np.array([{}, {}])), "object"),
-    "nan.npy": (saved(np.save, np.where(GREY == GREY[3].max(), np.nan, 0)), "NaN"),
+    "nan.npy": (saved(np.save, np.where(GREY[3].max() == GREY, np.nan, 0)), "NaN"),
     "both.npz": (saved(np.savez, x_train=GREY, x_test=GREY, y_test=LABELS), "x_train"),
     "few.npz": (saved(np.savez, images=GREY, labels=LABELS[:4]), "4 labels for 5"),
     "cube.npy": (saved(np.save, COLOUR[:, :, :, :3]), "first or last"),
