@@ -52,12 +52,12 @@ def test_the_minimum_is_attained_and_lies_above_the_bounds(perturbations):
     assert (relaxed.clauses <= exact.clauses + 1e-6).all()
 
 
-@pytest.mark.parametrize("inputs", [3])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("inputs", [3, 80], ids=["parameter splits", "neuron splits"])
+@pytest.mark.parametrize("seed", range(6))
 def test_the_search_agrees_with_the_milp(seed, inputs):
     """The threshold is put just below the true minimum, and then just above it."""
-    net, x, _ = tiny(seed, inputs)
-    rows = torch.randn(1 + seed // 4, 3)
+    net, x, _ = tiny(seed, inputs, width=4)
+    rows = torch.randn(1 + seed // 3, 3)
 
     def spec(threshold):
         clause = [(row, -threshold) for row in rows]
