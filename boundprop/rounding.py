@@ -46,19 +46,27 @@ def round_up(x: Tensor, dtype: torch.dtype) -> Tensor:
     return -round_down(-x, dtype)
 
 
-def sum_down(a: Tensor, b: Tensor) -> Tensor:
-    """The largest floats that do not exceed a + b, from Knuth's error-free sum."""
-    total = a + b
+def sum_bracket(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The floats next below and above a + b, which are one float when the sum is exact.
+
+    Knuth's error-free sum says to which side it was rounded. A little over half an ulp, added in
+    that direction, then rounds to the neighbour.
+    """
+    total, info = a + b, torch.finfo(torch.result_type(a, b))
     with torch.no_grad():
         share = total - a
-        lost = (a - (total - share)) + (b - share)
-        step = torch.nextafter(total, total.new_tensor(-math.inf)) - total
-    return total + torch.where(lost < 0, step, 0.0)
+        side = (b - share).sub_(share.neg_().add_(total).sub_(a)).sign_()
+        step = total.abs().mul_(info.eps / 2 * (1 + info.eps)).add_(info.tiny * info.eps)
+    other = total + side.mul_(step).nan_to_num_(0.0)
+    return torch.minimum(total, other), torch.maximum(total, other)
+
+
+def sum_down(a: Tensor, b: Tensor) -> Tensor:
+    return sum_bracket(a, b)[0]
 
 
 def sum_up(a: Tensor, b: Tensor) -> Tensor:
-    """The smallest floats that are not below a + b."""
-    return -sum_down(-a, -b)
+    return sum_bracket(a, b)[1]
 
 
 def proved(lower: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boundprop.regions.region import Hyperbox, Region
-from boundprop.rounding import floor, gamma, round_up, sum_up
+from boundprop.rounding import floor, gamma
 
 
 class Product:
@@ -67,11 +67,12 @@ class Cell:
         cls, region: Region, lower: Tensor, upper: Tensor, centre: torch.dtype, dtype: torch.dtype
     ) -> "Cell":
         """The cell around a float64 box, with its centre and its radius in the given formats."""
-        middle = (lower / 2 + upper / 2).to(centre)
-        reach = torch.maximum(sum_up(upper, -middle.double()), sum_up(middle.double(), -lower))
+        middle = (lower * 0.5).add_(upper, alpha=0.5).to(centre)
+        exact = middle.double()
+        reach = torch.maximum(upper - exact, exact - lower).to(dtype) * (1 + gamma(3, dtype))
         # `floor` covers underflow only if no input is more exact than it, and none much wider
         # than its inverse.
-        radius = round_up(reach, dtype).clamp_min(floor(dtype))
+        radius = reach.clamp_min(floor(dtype))
         return cls(region, middle, radius.masked_fill(radius > 1 / floor(dtype), torch.inf))
 
     @property

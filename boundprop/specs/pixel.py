@@ -10,7 +10,7 @@ from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
 from boundprop.layers import Reshape
 from boundprop.regions import Hyperbox, Region
-from boundprop.rounding import sum_down, sum_up
+from boundprop.rounding import sum_bracket
 from boundprop.specs import checks
 from boundprop.specs.perturbation import NARROW, Additive, Context, Perturbation, Relaxation, Step
 
@@ -53,14 +53,14 @@ class Pixels(Step):
         ends = [box.lower, box.upper, box.inner_lower, box.inner_upper]
         if context.clip is not None:
             low, high = context.clip
-            if (box.lower > high).any() or (box.upper < low).any():
+            if box.lower.max() > high or box.upper.min() < low:
                 raise SpecError(
                     f"the box lies outside the clip range {context.clip}: see clip=None"
                 )
             ends = [end.clamp(low, high) for end in ends]
         self.shape = tuple(context.images.shape[1:])
         self.images, self.fixed, self.varying = context.images.flatten(1), ends[0], None
-        varying = (ends[0] < ends[1]).any(0).nonzero()[:, 0]
+        varying = (ends[1] - ends[0]).amax(0).nonzero()[:, 0]
         if len(varying) <= NARROW < box.size:
             self.varying = varying if len(varying) else varying.new_zeros(1)
             ends = [end[:, self.varying] for end in ends]
@@ -103,8 +103,8 @@ class Linf(Perturbation):
         eps, x = per_pixel("eps", self.eps, context.images), context.images.flatten(1)
         if not context.first:
             return Noise(Hyperbox(-eps, eps), tuple(context.images.shape[1:]))
-        inner = sum_up(x, -eps), sum_down(x, eps)
-        return Pixels(Hyperbox(sum_down(x, -eps), sum_up(x, eps), inner), context)
+        (lower, inner_lower), (inner_upper, upper) = sum_bracket(x, -eps), sum_bracket(x, eps)
+        return Pixels(Hyperbox(lower, upper, (inner_lower, inner_upper)), context)
 
 
 @dataclass(frozen=True, eq=False)
