@@ -48,6 +48,10 @@ class Planar(Region):
         reals, x, y = terms.split(self.sizes, -1)
         return torch.cat([reals, x + y], -1)
 
+    def groups(self) -> Tensor:
+        first = torch.arange(self.sizes[0] + self.sizes[1], device=self.lower.device)
+        return torch.cat([first, first[self.sizes[0] :]])
+
     def minima(self, rows: Tensor) -> Tensor:
         reals, x, y = rows.split(self.sizes, -1)
         return torch.cat([self.reals.minima(reals), self._minima(x, y)], -1)

@@ -41,6 +41,10 @@ class Region(ABC):
         """The sum over each group: ... x P gives ... x groups."""
         return terms.unflatten(-1, (-1, self.width)).sum(-1)
 
+    def groups(self) -> Tensor:
+        """The group of each parameter: P."""
+        return torch.arange(self.size, device=self.lower.device) // self.width
+
     @abstractmethod
     def minima(self, rows: Tensor) -> Tensor:
         """Each group's least inner product: N x K x P rows give N x K x groups, in their dtype.

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from boundprop.domains.dual import Core, Objective, Solution, ascend
-from boundprop.domains.dual.slopes import gaps
 
 E = lambda n, d: float(os.environ.get(n, d))
 _CANDIDATES = int(E("CAND", 1))
@@ -35,7 +34,7 @@ def next_cuts(
             point = point.masked_fill((ends[0] < kink) & (kink < ends[1]), kink)
         points[:, span] = point
         miss[:, span] = (layer(found.z[:, span]) - found.y[:, span]).abs()
-    gap = gaps(core, lower, upper)
+    gap = core.gaps(lower, upper)
     mode = E("MODE", 0)
     a = found.a
     if mode == 0:

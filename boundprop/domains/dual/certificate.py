@@ -102,7 +102,7 @@ def _left_out(
     lower, upper = objective.lower[:, span].double(), objective.upper[:, span].double()
     pull = nu if objective.push is None else nu - objective.push[:, span]
     size = pull.abs()
-    if hinges and core.kinks:
+    if hinges and core.kinks and span.stop <= len(core.kinks):
         rising, falling = hinges.rising[:, span].double(), hinges.falling[:, span].double()
         kink = core.kinks.point[span].double()
         middle = kink.clamp(lower, upper)

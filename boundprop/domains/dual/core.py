@@ -17,8 +17,10 @@ from boundprop.layers import Activation
 
 # With fewer parameters than this, the joint relaxation gains too little over chords.
 _FEWEST = 4
-# The work on one neuron, in multiply-adds of a large matrix, with chords and with that relaxation.
-_NEURON_COST, _KINK_COST = 300, 2000
+# The most entries in its forms.
+_FORM_ENTRIES = 2**17
+# The work on one neuron and on one such entry, in multiply-adds of a large matrix.
+_NEURON_COST, _FORM_COST = 300, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,13 +88,15 @@ class Core:
 
     @cached_property
     def kinks(self) -> Kinks | None:
-        """The joint relaxation, where the parameters are few enough to carry and not too few."""
-        pipeline = self.sweep.graph.pipeline
-        if not all(step.narrow for step in pipeline.steps) or sum(pipeline.region.sizes) < _FEWEST:
+        """The joint relaxation of as many of the first groups as are affordable."""
+        steps = self.sweep.graph.pipeline.steps
+        parameters = sum(step.region.size for step in steps)
+        groups = self.within(_FORM_ENTRIES // parameters)
+        if not all(step.narrow for step in steps):
+            groups = groups[:1]  # later ones add much to the cost, and little to the bound
+        if parameters < _FEWEST or not any(group.layer.piecewise_linear for group in groups):
             return None
-        if not any(group.layer.piecewise_linear for group in self.groups):
-            return None
-        return Kinks.of(self.sweep, self.part.start, self.groups)
+        return Kinks.of(self.sweep, self.part.start, groups)
 
     def gathered(self, tensors: list[Tensor]) -> Tensor:
         """The first groups' entries of one of the sweep's tensors for each: 1 x W."""
@@ -117,7 +121,8 @@ class Core:
     @property
     def cost(self) -> int:
         """Roughly, the multiply-adds that take as long as one objective's pass of an ascent."""
-        return self.passes.cost + self.size * (_KINK_COST if self.kinks else _NEURON_COST) + 1
+        joint = _FORM_COST * self.kinks.forms.numel() if self.kinks else 0
+        return self.passes.cost + _NEURON_COST * self.size + joint + 1
 
     def _ranges(self) -> tuple[Tensor, Tensor]:
         ranges = [self.sweep.ranges[group.node] for group in self.groups]
@@ -125,6 +130,14 @@ class Core:
 
     def within(self, width: int) -> list[Group]:
         return [group for group in self.groups if group.span.stop <= width]
+
+    def gaps(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """How far each neuron is from linear on B x W ranges."""
+        found = torch.zeros_like(lower)
+        for _, _, _, span, layer in self.within(lower.shape[1]):
+            ends = lower[:, span], upper[:, span]
+            found[:, span] = layer.band(*ends).half * layer.unstable(*ends)
+        return found.nan_to_num(0.0, 0.0)
 
     def minimizer(self, coefficients: Tensor) -> Tensor:
         """The t - t0 at which B x P coefficients are least: the gradient of their minimum."""

@@ -1,20 +1,21 @@
 """Optimised slopes for one subproblem: of its margins, and of the neurons that matter to them."""
 
 import os
-
 import torch
 from torch import Tensor
 
 from boundprop.domains.dual.ascent import ascend
 from boundprop.domains.dual.certificate import Certified, certify
 from boundprop.domains.dual.core import Core, Objective
+from boundprop.domains.dual.passes import Group
 from boundprop.rounding import round_down
 
-E = lambda n, d: float(os.environ.get(n, d))
-# The multiply-adds of one chunk's step, and of all the steps that tighten a core's neurons.
-_CHUNK_COST = 2**28
-# Each round tightens this many more neurons, and must close this share of the gap to earn another.
-_FIRST_NEURONS, _GROWTH, _GAIN = 32, 4, 0.15
+# The multiply-adds of one pass over a chunk, and of all the passes of a round of tightening.
+_CHUNK_COST, _ROUND_COST = 2**28, 2**36
+# The first round tightens this many neurons, and the second as many as it can afford.
+_FIRST_ROUND = 32
+# A group is left once a batch of its neurons shrinks by less than this share.
+_FIRST_BATCH, _WORTHWHILE = 8, 0.04
 
 
 def improved(
@@ -23,33 +24,24 @@ def improved(
     """Bounds on R rows base + rows (output - its centre), with work spent on those below `goal`."""
     objective = Objective(core.lower, core.upper, base[:, None], rows[:, None])
     found, losses = _optimized(core, objective, steps, goal)
-    count, most = int(E("FN", _FIRST_NEURONS)), 0
-    for _ in range(int(E("ROUNDS", 4)) * tightens):
+    for count in (_FIRST_ROUND, core.size)[: 1 + (core.size > _FIRST_ROUND)]:
         short = (found.lower <= goal).nonzero()[:, 0]
-        if not len(short) or not core.size:
+        if not (tightens and len(short) and len(core.groups) > 1):
             break
         core.condense()
-        most = int(E("TC", 1) * 2**36 // (2 * steps * core.cost))
-        _tighten(core, losses[short].sum(0), min(count, most), steps // 2)
+        loss = losses[short].sum(0).nan_to_num(0.0, 0.0)
+        loss[core.groups[0].span] = 0  # nothing before them is relaxed
+        count = min(count, _ROUND_COST // (2 * steps * core.cost), int(loss.count_nonzero()))
+        chosen = loss.topk(count).indices
+        for group in core.groups:
+            own = (chosen >= group.span.start) & (chosen < group.span.stop)
+            _tighten(core, group, chosen[own], -(-steps // 2))
         objective = Objective(core.lower, core.upper, base[:, None], rows[:, None])
         again, losses[short] = _optimized(core, objective[short], steps, goal[short])
-        gain = (again.lower - found.lower[short]).sum() / -found.lower[short].sum()
         if os.environ.get("V"):
-            print("  round", min(count, most), float(found.lower.min()), float(again.lower.min()))
+            print("  round", count, float(found.lower.min()), float(again.lower.min()))
         found = Certified(*(x.index_copy(0, short, y) for x, y in zip(found, again, strict=True)))
-        if count >= min(most, core.size) or not gain > E("GAIN", _GAIN):
-            break
-        count *= _GROWTH
     return found
-
-
-def gaps(core: Core, lower: Tensor, upper: Tensor) -> Tensor:
-    """How far each neuron is from linear on B x W ranges."""
-    found = torch.zeros_like(lower)
-    for _, _, _, span, layer in core.within(lower.shape[1]):
-        ends = lower[:, span], upper[:, span]
-        found[:, span] = layer.band(*ends).half * layer.unstable(*ends)
-    return found.nan_to_num(0.0, 0.0)
 
 
 def _optimized(
@@ -57,28 +49,29 @@ def _optimized(
 ) -> tuple[Certified, Tensor]:
     """Sound bounds on B objectives, and B x W: how much each neuron's relaxation may cost them."""
     bounds, losses, most = [], [], max(_CHUNK_COST // core.cost, 1)
+    gaps = core.gaps(objective.lower.detach(), objective.upper.detach())
     for first in range(0, len(objective), most):
         part = objective[first : first + most]
         solution = ascend(core, part, steps, goal[first : first + most])
-        losses.append(solution.found.a.abs() * gaps(core, part.lower.detach(), part.upper.detach()))
+        losses.append(solution.found.a.abs() * gaps)
         bounds.append(certify(core, part, solution.proposal))
     return Certified(*map(torch.cat, zip(*bounds, strict=True))), torch.cat(losses)
 
 
-def _tighten(core: Core, losses: Tensor, count: int, steps: int) -> None:
-    """Narrow the ranges of the neurons with the largest of U losses, one group after another."""
-    losses = losses.nan_to_num(0.0, 0.0)
-    losses[core.groups[0].span] = 0  # nothing before them is relaxed
-    chosen = losses.topk(min(count, int(losses.count_nonzero()))).indices
-    for group in core.groups:
-        width = group.span.stop
-        neurons = chosen[(chosen >= group.span.start) & (chosen < width)]
-        if not len(neurons):
-            continue
+def _tighten(core: Core, group: Group, neurons: Tensor, steps: int) -> None:
+    """Narrow the ranges of some of a group's neurons, the first first, for as long as that pays."""
+    width, size = group.span.stop, _FIRST_BATCH
+    while len(neurons):
+        batch, neurons, size = neurons[:size], neurons[size:], 4 * size
         lower, upper = core.lower[:, :width], core.upper[:, :width]
-        push = lower.new_zeros(len(neurons), width).scatter_(1, neurons[:, None], 1.0)
-        base = push.new_zeros(2 * len(neurons), 1, dtype=torch.float64)
+        push = lower.new_zeros(len(batch), width).scatter_(1, batch[:, None], 1.0)
+        base = push.new_zeros(2 * len(batch), 1, dtype=torch.float64)
         objective = Objective(lower, upper, base, push=torch.cat([push, -push]))
         found = _optimized(core, objective, steps, base[:, 0] + torch.inf)[0].lower
         least, most = round_down(found, lower.dtype).chunk(2)
-        core.narrow(group, neurons, least, -most)
+        core.narrow(group, batch, least, -most)
+        kept = (core.upper - core.lower)[0, batch] / (upper - lower)[0, batch]
+        if os.environ.get("V"):
+            print(f" [{group.node}:{len(batch)}:{1 - float(kept.mean()):.3f}]", end="")
+        if kept.mean() > 1 - _WORTHWHILE:
+            return
