@@ -40,7 +40,6 @@ class Request:
     Attributes:
         goal: B x C. A clause whose bound exceeds its goal needs no more work. None has no goal.
         state: What a parent's bound handed down.
-        deadline: On `time.perf_counter`. Past it, `OutOfTime` is raised.
         coefficients, layers: Whether to return those.
         hasty: The subproblem will be split if any clause fails. So the worst is substituted back
             first, and the others only if that one is proved.
@@ -50,7 +49,6 @@ class Request:
     relaxation: Relaxation = "lp"
     goal: Tensor | None = None
     state: State = field(default_factory=dict)
-    deadline: float = math.inf
     coefficients: bool = False
     layers: bool = False
     hasty: bool = False
@@ -125,13 +123,15 @@ class Domain:
         d = sum(step.region.size for step in graph.pipeline.steps if step.narrow) * self.carries
         sizes = [node.size for node in graph.nodes]
         entries = _NODE_COPIES * sum(sizes) // 2 + 3 * d * max(sizes)
+        entries += _NODE_COPIES * graph.task.clauses.weight[0].numel()
         return max(self._memory(graph) // (entries * precision.dtype.itemsize), 1)
 
     def bound(self, graph: Graph, boxes: Boxes, clauses: Clauses, request: Request) -> Bound:
         """Bound the rows of B sets of clauses, each on its subproblem."""
-        sweep = Sweep(
-            graph, boxes, request.precision, self.relaxation or request.relaxation, request.deadline
-        )
+        precision = request.precision
+        if self.refines:  # beside that work, a float64 centre costs little
+            precision = replace(precision, centre=torch.float64)
+        sweep = Sweep(graph, boxes, precision, self.relaxation or request.relaxation)
         entries = self._memory(graph) // (_ROW_COPIES * sweep.dtype.itemsize)
         back = Substitution(sweep, graph.stops, entries)
 
@@ -318,7 +318,8 @@ class Crown(Domain):
             problem = margins.rows[at], margins.base[at], goal[at]
             found = improved(core, *problem, self.steps, self.refines)
             lower = bound.lower.index_put(at, torch.maximum(found.lower, bound.lower[at]))
-            bound = replace(bound, lower=lower, core=core)
+            rise = (lower - bound.lower).nan_to_num(0.0, 0.0, 0.0)  # it must not lower the ceiling
+            bound = replace(bound, lower=lower, centre=bound.centre + rise / 2, core=core)
             if bound.coefficients is not None and not core.kinks:
                 coefficients = bound.coefficients.index_put(at, found.coefficients)
                 offset = bound.offset.index_put(at, found.offset)

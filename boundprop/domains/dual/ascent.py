@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from boundprop import clock
 from boundprop.domains.dual.core import Core, Objective
 from boundprop.domains.dual.joint import Joint
 from boundprop.domains.dual.lagrangian import Dual, Evaluation, Lagrangian, Proposal
@@ -52,7 +53,7 @@ def ascend(
         # The vectors lag behind the other variables, which makes the first values too high.
         if (best.value > goal).all() and (not kinks or step > steps // 2):
             break
-        core.sweep.check_time()
+        clock.check()
         rate = _LAST_RATE ** (step / steps) * (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
         for name, (mean, square) in moments.items():
             first, least, most = _VARIABLES[name]

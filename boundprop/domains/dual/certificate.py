@@ -17,14 +17,12 @@ from boundprop.domains.backward import Substitution
 from boundprop.domains.dual.core import Core, Objective
 from boundprop.domains.dual.kinks import Hinges
 from boundprop.domains.dual.lagrangian import Proposal
+from boundprop.domains.dual.mixture import mixed
 from boundprop.domains.dual.passes import Group
 from boundprop.domains.rows import Rows
 from boundprop.domains.sweep import total
 from boundprop.layers import Activation
 from boundprop.rounding import floor, gamma, proved
-
-# Weights are multiples of this, so that they sum to exactly 1.
-_GRID = 2.0**-22
 
 
 class Certified(NamedTuple):
@@ -40,7 +38,10 @@ def certify(core: Core, objective: Objective, proposal: Proposal) -> Certified:
     sweep, graph, count = core.sweep, core.sweep.graph, len(objective)
     groups, nu = core.within(objective.width), proposal.nu.to(sweep.dtype)
     owner = torch.tensor([core.part.start], device=nu.device)
-    base, rows = _mixed(core, objective, proposal.weights)
+    base, rows = objective.base[:, 0], objective.rows
+    if rows is not None:
+        deviation = sweep.extents[graph.output].deviation[core.part]
+        base, rows = mixed(objective.base, rows, proposal.weights, deviation)
     values = {} if rows is None else {graph.output: rows}
     for group in groups:
         before = values.get(group.source, nu.new_zeros(count, graph.nodes[group.source].size))
@@ -72,21 +73,6 @@ def certify(core: Core, objective: Objective, proposal: Proposal) -> Certified:
     lower, offset = (proved(total([base, x, *terms])) for x in (lower, offset))
     empty = (objective.lower > objective.upper).any(1)
     return Certified(lower.masked_fill(empty, math.inf), offset, coefficients)
-
-
-def _mixed(core: Core, objective: Objective, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The base and the row of a convex combination, which the clause's largest row exceeds."""
-    base, rows, size = objective.base, objective.rows, objective.base.shape[1]
-    if rows is None or size == 1:
-        return base[:, 0], None if rows is None else rows[:, 0]
-    weights = weights.double().nan_to_num(0.0, 0.0, 0.0).relu()
-    weights = (weights / weights.sum(1, keepdim=True) / _GRID).nan_to_num(0.0).floor() * _GRID
-    weights.scatter_add_(1, weights.argmax(1, keepdim=True), 1 - weights.sum(1, keepdim=True))
-    deviation = core.sweep.extents[core.sweep.graph.output].deviation[core.part].double()
-    reach = ((rows.double().abs() + floor(rows.dtype)) * deviation).sum(2)
-    room = gamma(size + 4, rows.dtype) * reach + gamma(size + 4, base.dtype) * base.abs()
-    mixed = (weights[:, None] @ rows.double())[:, 0].to(rows.dtype)
-    return (weights * (base - room)).sum(1) - floor(rows.dtype), mixed
 
 
 def _left_out(

@@ -1,6 +1,5 @@
 """Optimised slopes for one subproblem: of its margins, and of the neurons that matter to them."""
 
-import os
 import torch
 from torch import Tensor
 
@@ -24,6 +23,7 @@ def improved(
     """Bounds on R rows base + rows (output - its centre), with work spent on those below `goal`."""
     objective = Objective(core.lower, core.upper, base[:, None], rows[:, None])
     found, losses = _optimized(core, objective, steps, goal)
+    done = torch.zeros_like(losses[0], dtype=torch.bool)
     for count in (_FIRST_ROUND, core.size)[: 1 + (core.size > _FIRST_ROUND)]:
         short = (found.lower <= goal).nonzero()[:, 0]
         if not (tightens and len(short) and len(core.groups) > 1):
@@ -33,13 +33,13 @@ def improved(
         loss[core.groups[0].span] = 0  # nothing before them is relaxed
         count = min(count, _ROUND_COST // (2 * steps * core.cost), int(loss.count_nonzero()))
         chosen = loss.topk(count).indices
+        chosen = chosen[done[chosen].argsort(stable=True)]
+        done[chosen] = True
         for group in core.groups:
             own = (chosen >= group.span.start) & (chosen < group.span.stop)
             _tighten(core, group, chosen[own], -(-steps // 2))
         objective = Objective(core.lower, core.upper, base[:, None], rows[:, None])
         again, losses[short] = _optimized(core, objective[short], steps, goal[short])
-        if os.environ.get("V"):
-            print("  round", count, float(found.lower.min()), float(again.lower.min()))
         found = Certified(*(x.index_copy(0, short, y) for x, y in zip(found, again, strict=True)))
     return found
 
@@ -71,7 +71,5 @@ def _tighten(core: Core, group: Group, neurons: Tensor, steps: int) -> None:
         least, most = round_down(found, lower.dtype).chunk(2)
         core.narrow(group, batch, least, -most)
         kept = (core.upper - core.lower)[0, batch] / (upper - lower)[0, batch]
-        if os.environ.get("V"):
-            print(f" [{group.node}:{len(batch)}:{1 - float(kept.mean()):.3f}]", end="")
         if kept.mean() > 1 - _WORTHWHILE:
             return
