@@ -8,6 +8,7 @@ from torch import Tensor
 
 from boundprop.domains import Bound, Boxes, Domain, Graph, Request, in_chunks, named
 from boundprop.domains.sweep import total
+from boundprop.errors import SpecError
 from boundprop.heap import retained_heap
 from boundprop.io.models import Model, trace
 from boundprop.rounding import Precision, gamma, proved, round_down, standard_arithmetic
@@ -61,19 +62,21 @@ def bounds(
         coefficients: Whether to return the final linear lower bound.
         device: Where to work. By default, where the images are.
     """
+    if not isinstance(spec, Spec):
+        raise SpecError(f"spec must be a Spec, not {spec!r}")
     chosen = named(domain)
     with standard_arithmetic(), retained_heap():
         task = Task(trace(net, spec.images.shape[1:]), spec, device)
         graph, region = Graph(task), task.pipeline.region
         boxes = Boxes(torch.arange(len(spec), device=task.device), region.lower, region.upper)
-        clauses = task.clauses.with_negations() if upper else task.clauses
-        request = Request(
-            Precision(task.dtype, task.dtype), coefficients=coefficients, layers=layers
-        )
+        # Forms are used on narrow sets, where the rounding of a float32 centre would show.
+        precision = Precision(task.dtype, torch.float64 if chosen.carries else task.dtype)
+        request = Request(precision, coefficients=coefficients, layers=layers)
         rows = task.clauses.bias[0].numel()
 
         def summary(part: slice) -> dict[Any, Tensor]:
-            bound = chosen.bound(graph, boxes[part], clauses[part], request)
+            clauses = task.clauses[part].with_negations() if upper else task.clauses[part]
+            bound = chosen.bound(graph, boxes[part], clauses, request)
             found: dict[Any, Tensor] = {"lower": round_down(bound.lower, task.dtype)}
             return found | (_linear(bound, rows) if coefficients else {}) | _layers(bound)
 

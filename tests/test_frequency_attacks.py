@@ -35,7 +35,7 @@ def safe_task(perturbation, net):
 
 def attacked(attack, task):
     start, generator = task.pipeline.mildest(INDEX), torch.Generator().manual_seed(0)
-    return attack.run(task, INDEX, start, generator, math.inf)
+    return attack.run(task, INDEX, start, generator)
 
 
 @pytest.mark.parametrize("perturbation", SETS.values(), ids=SETS)

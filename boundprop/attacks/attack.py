@@ -1,13 +1,13 @@
 """The interface of an attack: a search in parameter space for a small margin."""
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from boundprop import clock
 from boundprop.specs.task import Task
 
 # The activations of one batch of points, in numbers.
@@ -23,8 +23,8 @@ class Objective:
         margin: B. That margin, as the IR computes it. Only a replay makes it a counterexample.
     """
 
-    def __init__(self, task: Task, index: Tensor, start: Tensor, deadline: float) -> None:
-        self.task, self.index, self.deadline = task, index, deadline
+    def __init__(self, task: Task, index: Tensor, start: Tensor) -> None:
+        self.task, self.index = task, index
         self.region = task.pipeline.region[index]
         self.points, self.margin = start, start.new_full((len(index),), math.inf)
 
@@ -39,7 +39,7 @@ class Objective:
 
     @property
     def finished(self) -> bool:
-        return time.perf_counter() > self.deadline or bool((self.margin < 0).all())
+        return not clock.remaining() or bool((self.margin < 0).all())
 
 
 class Attack(ABC):
@@ -50,12 +50,12 @@ class Attack(ABC):
         """Evaluate promising members, from `objective.points` on, until `objective.finished`."""
 
     def run(
-        self, task: Task, index: Tensor, start: Tensor, generator: torch.Generator, deadline: float
+        self, task: Task, index: Tensor, start: Tensor, generator: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         """The worst member found for each of the inputs `index`, and its margin."""
         points, margins = [], []
         for part in batches(task, len(index)):
-            objective = Objective(task, index[part], start[part], deadline)
+            objective = Objective(task, index[part], start[part])
             self.descend(objective, generator)
             points.append(objective.region.project(objective.points))
             margins.append(objective.margin)
@@ -64,5 +64,6 @@ class Attack(ABC):
 
 def batches(task: Task, count: int) -> Iterator[slice]:
     """Slices of `count` points that are small enough to run through the network at once."""
-    step = max(_BATCH_ENTRIES // sum(node.size for node in task.network.nodes), 1)
+    entries = sum(node.size for node in task.network.nodes) + task.clauses.weight[0].numel()
+    step = max(_BATCH_ENTRIES // entries, 1)
     return (slice(first, first + step) for first in range(0, count, step))

@@ -13,7 +13,7 @@ from boundprop.domains.domain import (
     named,
 )
 from boundprop.domains.graph import Graph
-from boundprop.domains.sweep import Boxes, OutOfTime
+from boundprop.domains.sweep import Boxes
 
 __all__ = [
     "Bound",
@@ -24,7 +24,6 @@ __all__ = [
     "Forward",
     "Graph",
     "Interval",
-    "OutOfTime",
     "Request",
     "State",
     "in_chunks",

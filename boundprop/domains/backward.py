@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from boundprop import clock
 from boundprop.domains.rows import Packing, Rows, Window
 from boundprop.domains.sweep import Ends, Lines, Sweep, raised, total
 from boundprop.layers import Activation, Add, Affine, Conv, Scale
@@ -85,7 +86,7 @@ class Substitution:
     def _finish(self, partial: _Partial) -> Substituted:
         nodes = self.sweep.graph.nodes
         while partial.waiting:
-            self.sweep.check_time()
+            clock.check()
             k = max(partial.waiting)
             layer, rows = nodes[k].layer, partial.waiting[k]
             ends = layer is None or k in self.stops
@@ -213,16 +214,12 @@ class Substitution:
         def substitute(part: slice) -> Substituted:
             group = packing.places[part]
             values = wanted.new_zeros((len(group), packing.width, items), dtype=self.sweep.dtype)
-            values = values.scatter_(
-                2, columns[part], sign
-            )
+            values = values.scatter_(2, columns[part], sign)
             if not local:
                 return self({k: Rows(values.unflatten(2, node.shape), node.shape, group)})
             place, width = group % places, node.shape[1]
             window = Window(torch.stack([place // width, place % width], 1), (node.shape[0], width))
-            return self(
-                {k: Rows(values[:, :, None, None], node.shape, group // places, window)}
-            )
+            return self({k: Rows(values[:, :, None, None], node.shape, group // places, window)})
 
         step = max(self.entries // (items * packing.width), 1)
         parts = [substitute(slice(first, first + step)) for first in range(0, len(columns), step)]

@@ -4,7 +4,6 @@ Back-substitution works with each node's deviation from the centre of its enclos
 drop out, and its rounding shrinks with the subproblem.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from boundprop import clock
 from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing
 from boundprop.enclosure import Enclosure, affine
@@ -45,10 +45,6 @@ class Boxes:
     def joined(cls, parts: Sequence["Boxes"]) -> "Boxes":
         columns = zip(*((part.index, part.lower, part.upper) for part in parts), strict=True)
         return cls(*map(torch.cat, columns))
-
-
-class OutOfTime(Exception):
-    """A bound was still under way at its deadline."""
 
 
 class Extent(NamedTuple):
@@ -99,10 +95,9 @@ class Sweep:
         boxes: Boxes,
         precision: Precision,
         relaxation: Relaxation,
-        deadline: float,
     ) -> None:
         self.graph, self.precision, self.dtype = graph, precision, precision.dtype
-        self.deadline, pipeline = deadline, graph.pipeline
+        pipeline = graph.pipeline
         self.cells = pipeline.cells(boxes.index, boxes.lower, boxes.upper, precision)
         self.carried = [c for c, s in zip(self.cells, pipeline.steps, strict=True) if s.narrow]
         sources = graph.enclose(boxes.index, pipeline.parameters(self.cells), relaxation)
@@ -124,7 +119,7 @@ class Sweep:
         """
         graph, live = self.graph, dict(self.forms)
         for k, node in enumerate(graph.nodes):
-            self.check_time()
+            clock.check()
             inputs = [live[i] for i in node.inputs]
             if isinstance(node.layer, Activation):
                 bounds = self.bounds(inputs[0], node.layer)
@@ -147,10 +142,6 @@ class Sweep:
         """Replace the bounds on activation `k`'s input by better ones, after the pass."""
         self.ranges[k] = bounds
         self.cache = {key: value for key, value in self.cache.items() if key[1] != k}
-
-    def check_time(self) -> None:
-        if time.perf_counter() > self.deadline:
-            raise OutOfTime
 
     def minimize(self, coefficients: Tensor, owner: Tensor | None) -> Tensor:
         """The least value of G x K x d coefficients of the generators."""

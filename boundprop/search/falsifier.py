@@ -67,8 +67,6 @@ class Falsifier:
         index = index[(ledger.boxes[query] >= self.due[index]) & ~ledger.stopped[query]]
         if len(index):
             self.due[index] = _BACKOFF * ledger.boxes[ledger.query[index]].clamp_min(1)
-            with ledger.charging(index) as deadline:
-                found = self.attack.run(
-                    self.task, index, self.worst[index], self.generator, deadline
-                )
+            with ledger.charging(index):
+                found = self.attack.run(self.task, index, self.worst[index], self.generator)
                 self.consider(index, *found)

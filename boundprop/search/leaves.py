@@ -9,7 +9,6 @@ The penalty keeps it feasible, and makes an empty subproblem's optimum large. Th
 is only a hint: its duals go to `certify` as multipliers, and its point to a replay.
 """
 
-import time
 from typing import NamedTuple
 
 import highspy
@@ -18,6 +17,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from boundprop import clock
 from boundprop.domains.dual import Core, Objective, Proposal
 
 _PENALTY = 1e4
@@ -35,7 +35,7 @@ class Leaf(NamedTuple):
 def solved(core: Core, objective: Objective) -> Leaf | None:
     """The LP of one objective, unless a number overflowed or the solver gave up."""
     assert objective.rows is not None
-    core.sweep.check_time()
+    clock.check()
     lower, upper = objective.lower[0].to(core.lower), objective.upper[0].to(core.lower)
     rows, depth = objective.rows[0], len(core.groups)
     slope, offset = torch.empty_like(lower), torch.empty_like(lower)
@@ -83,7 +83,7 @@ def _minimax(
 
     solver = highspy.Highs()
     solver.setOptionValue("output_flag", False)
-    solver.setOptionValue("time_limit", max(core.sweep.deadline - time.perf_counter(), 0.0))
+    solver.setOptionValue("time_limit", clock.remaining())
     low = np.r_[np.full(parameters, -1.0), -np.inf, np.zeros(cuts)]
     solver.addVars(len(low), low, np.r_[np.ones(parameters), np.full(1 + cuts, np.inf)])
     costs = np.r_[np.zeros(parameters), 1.0, np.full(cuts, _PENALTY)]
@@ -93,7 +93,7 @@ def _minimax(
     for _ in range(_PLANES):
         solver.run()
         if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-            core.sweep.check_time()
+            clock.check()
             return None
         solution = solver.getSolution()
         t = radius.new_tensor(solution.col_value[:parameters]) * radius

@@ -8,6 +8,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from boundprop import clock
 from boundprop.results import Counterexample
 from boundprop.search.atlas import Atlas, Kind
 from boundprop.search.frontier import Subproblems
@@ -34,12 +35,13 @@ class Ledger:
         self.counterexamples: dict[int, Counterexample] = {}
 
     @contextmanager
-    def charging(self, index: Tensor) -> Iterator[float]:
-        """Share out the time that a block takes. Yields when the first of its queries runs out."""
+    def charging(self, index: Tensor) -> Iterator[None]:
+        """Share out a block's time. Its deadline is when the first of its queries runs out."""
         queries, counts = self.query[index].unique(return_counts=True)
         shares, start = counts / len(index), perf_counter()
         try:
-            yield start + float(((self.timeout - self.seconds[queries]) / shares).min())
+            with clock.limit(float(((self.timeout - self.seconds[queries]) / shares).min())):
+                yield
         finally:
             self.seconds[queries] += shares * (perf_counter() - start)
 

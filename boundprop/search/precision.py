@@ -6,7 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from boundprop.domains import Boxes, Domain, Graph, OutOfTime, Request, in_chunks
+from boundprop import clock
+from boundprop.domains import Boxes, Domain, Graph, Request, in_chunks
 from boundprop.rounding import Precision
 
 # Rounding may take this share of a margin before a wider format is worth its cost.
@@ -27,20 +28,20 @@ class Precisions:
         images = graph.pipeline.images
         self._cost = images.new_full((len(self.levels), len(images)), math.nan)
 
-    def suitable(self, index: Tensor, scale: Tensor, least: int, deadline: float) -> Tensor:
+    def suitable(self, index: Tensor, scale: Tensor, least: int) -> Tensor:
         """For subproblems of the inputs `index`, the level at which to resolve margins of `scale`."""
         chosen = torch.full_like(index, least)
         for level in range(least, len(self.levels) - 1):
             here = (chosen == level).nonzero()[:, 0]
-            cost = self._measured(level, index[here], deadline)
+            cost = self._measured(level, index[here])
             coarse = (cost > _TOLERATED * scale[here]) | cost.isinf()
             chosen[here[coarse]] += 1
         return chosen
 
-    def _measured(self, level: int, index: Tensor, deadline: float) -> Tensor:
+    def _measured(self, level: int, index: Tensor) -> Tensor:
         cost, graph = self._cost[level], self.graph
         missing = index[cost[index].isnan()].unique()
-        request = Request(self.levels[level], "closed", deadline=deadline)
+        request = Request(self.levels[level], "closed")
 
         def measure(part: slice) -> None:
             inputs = missing[part]
@@ -48,6 +49,6 @@ class Precisions:
             bound = self.domain.bound(graph, Boxes(inputs, point, point), clauses[:, :1], request)
             cost[inputs] = (bound.centre - bound.lower).amax(1).nan_to_num(math.inf, math.inf)
 
-        with suppress(OutOfTime):  # what stays unmeasured stays at its level
+        with suppress(clock.OutOfTime):  # what stays unmeasured stays at its level
             in_chunks(measure, len(missing), self.domain.chunk(graph, request.precision))
         return cost[index]

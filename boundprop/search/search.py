@@ -7,7 +7,8 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from boundprop.domains import Bound, Boxes, Graph, OutOfTime, Request, out_of_memory
+from boundprop import clock
+from boundprop.domains import Bound, Boxes, Graph, Request, out_of_memory
 from boundprop.rounding import floor
 from boundprop.search.evidence import Evidence
 from boundprop.search.falsifier import Falsifier
@@ -62,7 +63,7 @@ class Search:
             self._clear_stopped()
 
     def _open(self, splitter: Splitter, roots: Subproblems) -> None:
-        with self.ledger.charging(roots.index) as deadline:
+        with self.ledger.charging(roots.index):
             grid = splitter.opening(roots)
             if len(grid) == len(roots):
                 self.frontier.push(Rung(), roots)
@@ -70,7 +71,7 @@ class Search:
             self.ledger.replace(roots, grid)
             if self.falsifier:
                 self.falsifier.postpone(grid.index)
-            levels = self.precisions[0].suitable(grid.index, self.scale[grid.index], 0, deadline)
+            levels = self.precisions[0].suitable(grid.index, self.scale[grid.index], 0)
             for level in levels.unique().tolist():
                 self.frontier.push(Rung(precision=level), grid[levels == level])
 
@@ -80,19 +81,19 @@ class Search:
         if (key := (rung.stage, rung.precision)) not in self.paces:
             self.paces[key] = Pace(domain.chunk(self.graph, precisions.levels[rung.precision]))
         chunk = self.frontier.pop(rung, self.paces[key].size)
-        with self.ledger.charging(chunk.index) as deadline:
-            bound = self._bound(rung, chunk, self.paces[key], deadline)
+        with self.ledger.charging(chunk.index):
+            bound = self._bound(rung, chunk, self.paces[key])
             if bound is None:
                 self.frontier.push(rung, chunk)
                 return
             evidence = self._settle(chunk, bound)
             if not len(evidence.parents):
                 return
-            self._pursue(rung._replace(past_opening=True), self._probe(evidence), deadline)
+            self._pursue(rung._replace(past_opening=True), self._probe(evidence))
         if self.falsifier:
             self.falsifier.attack_if_due(evidence.parents.index)
 
-    def _bound(self, rung: Rung, chunk: Subproblems, pace: Pace, deadline: float) -> Bound | None:
+    def _bound(self, rung: Rung, chunk: Subproblems, pace: Pace) -> Bound | None:
         """The chunk's bound, or None if time or memory ran out."""
         stage, start = self.stages[rung.stage], perf_counter()
         request = Request(
@@ -100,14 +101,13 @@ class Search:
             relaxation="closed" if self.branches else "lp",
             goal=torch.where(chunk.open, self.goal[chunk.index, None], -math.inf),
             state=chunk.state,
-            deadline=deadline,
             coefficients=True,
             hasty=bool(stage.splitter) and not stage.domain.refines,
         )
         try:
             clauses = self.graph.task.clauses[chunk.index]
             bound = stage.domain.bound(self.graph, chunk.boxes, clauses, request)
-        except OutOfTime:
+        except clock.OutOfTime:
             pace.ran_out_of_time(len(chunk))
         except (MemoryError, RuntimeError) as error:
             if len(chunk) == 1 or not out_of_memory(error):
@@ -154,7 +154,7 @@ class Search:
         self.ledger.abandon(parents[broken], "broken")
         return evidence[~broken]
 
-    def _pursue(self, rung: Rung, evidence: Evidence, deadline: float) -> None:
+    def _pursue(self, rung: Rung, evidence: Evidence) -> None:
         """Split the open subproblems. Those that cannot be split climb a rung, or are given up."""
         stage = self.stages[rung.stage]
         state = {key: x[evidence.position] for key, x in stage.domain.state(evidence.bound).items()}
@@ -162,7 +162,7 @@ class Search:
         if stage.splitter and len(evidence.parents):
             divisible = stage.splitter.divisible(evidence)
             if divisible.any():
-                self._split(rung, stage.splitter, evidence[divisible], deadline)
+                self._split(rung, stage.splitter, evidence[divisible])
             evidence = evidence[~divisible]
         parents = evidence.parents
         if not len(parents):
@@ -176,9 +176,7 @@ class Search:
             return
         shortfall = (evidence.goal - parents.bound).nan_to_num(0.0, 0.0)
         precisions = self.precisions[rung.stage]
-        finer = (
-            precisions.suitable(parents.index, shortfall, rung.precision, deadline) > rung.precision
-        )
+        finer = precisions.suitable(parents.index, shortfall, rung.precision) > rung.precision
         self.frontier.push(rung._replace(precision=rung.precision + 1), parents[finer])
         lost = parents[~finer]
         self.ledger.abandon(lost)
@@ -186,7 +184,7 @@ class Search:
         if self.falsifier is None and not self.survey:
             self.ledger.stop(lost.index)
 
-    def _split(self, rung: Rung, splitter: Splitter, evidence: Evidence, deadline: float) -> None:
+    def _split(self, rung: Rung, splitter: Splitter, evidence: Evidence) -> None:
         evidence = evidence[evidence.parents.bound.argsort()]
         parents, ledger = evidence.parents, self.ledger
         level = evidence.goal + _SHRINK_LEVEL * self.scale[parents.index] + floor(torch.float64)
@@ -200,9 +198,7 @@ class Search:
 
         narrowed = replace(parents, lower=lower, upper=upper)
         scale = torch.maximum(evidence.room, evidence.gap / 16).nan_to_num(0.0, 0.0)
-        levels = self.precisions[rung.stage].suitable(
-            parents.index, scale, rung.precision, deadline
-        )
+        levels = self.precisions[rung.stage].suitable(parents.index, scale, rung.precision)
         for precision in levels[~empty].unique().tolist():
             part = (levels == precision) & ~empty
             children = splitter.children(evidence[part], narrowed[part])

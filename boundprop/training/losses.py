@@ -9,7 +9,6 @@ member, or a lower bound over the whole set. So for one set
 Losses add, and scale by numbers. Random draws come from torch's global generator.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -229,4 +228,4 @@ def _sampled(pipeline: Pipeline) -> Tensor:
 @torch.no_grad()
 def _attacked(task: Task, attack: Attack) -> Tensor:
     index, start = _everyone(task.pipeline), _sampled(task.pipeline)
-    return attack.run(task, index, start, torch.default_generator, math.inf)[0]
+    return attack.run(task, index, start, torch.default_generator)[0]

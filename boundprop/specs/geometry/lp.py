@@ -18,6 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from boundprop import clock
+
 # Past this many parameters the corners outnumber any sensible sample.
 MOST_CORNERS = 10
 # With several parameters the extremes tend to lie on faces, so samples spill onto them.
@@ -76,6 +78,7 @@ def _multipliers(columns: Tensor, costs: Tensor) -> Tensor:
     scale = costs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(costs.dtype).tiny)
     found = np.zeros((len(costs), rows))
     for k, cost in enumerate((costs / scale).nan_to_num(0.0).contiguous().cpu().numpy()):
+        clock.check()
         model.changeColsCost(count, every, cost)
         model.run()
         found[k] = model.getSolution().row_dual or 0

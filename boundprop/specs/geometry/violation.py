@@ -12,6 +12,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from boundprop import clock
 from boundprop.enclosure import Enclosure
 from boundprop.rounding import floor, gamma
 
@@ -67,6 +68,7 @@ def largest_excess(
     places, share = torch.zeros_like(slopes[:1]), torch.ones_like(slopes[0])
     overlap = gamma(4, slopes.dtype) * (family.centre.abs() + family.radius)
     for remaining in range(family.depth, -1, -1):
+        clock.check()
         centres = family.centre + places * family.radius
         radii = (share * family.radius + overlap).expand_as(centres)
         forms = family.forms(centres, radii, piece, pixel[plane])

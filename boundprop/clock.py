@@ -1,0 +1,31 @@
+"""The deadline of the work in hand, which any long loop can check."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import perf_counter
+
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+class OutOfTime(Exception):
+    """A bound was still under way at its deadline."""
+
+
+@contextmanager
+def limit(seconds: float) -> Iterator[None]:
+    token = _deadline.set(perf_counter() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def remaining() -> float:
+    return max(_deadline.get() - perf_counter(), 0.0)
+
+
+def check() -> None:
+    if not remaining():
+        raise OutOfTime
