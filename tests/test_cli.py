@@ -189,6 +189,15 @@ def test_resume_keeps_whole_lines_and_follows_a_higher_limit(case):
     assert Path("out.jsonl").read_bytes().splitlines()[:5] == written.splitlines()[:5]
 
 
+def test_only_a_torn_last_line_is_ever_dropped(case, capsys):
+    run(f"{VERIFY} --limit 3")
+    written = Path("out.jsonl").read_bytes()
+    for damaged in (written.replace(b"\n", b"\r"), written[:50] + b"\n" + written):
+        Path("out.jsonl").write_bytes(damaged)
+        assert run(VERIFY) == 2 and "line 1 of" in capsys.readouterr().err
+        assert Path("out.jsonl").read_bytes() == damaged
+
+
 def test_more_effort_redoes_only_the_unknown(case):
     run(f"{VERIFY} --no-branch --no-attack --domain interval")
     assert "unknown" in statuses()

@@ -1,17 +1,19 @@
 """The manual's examples run, a page at a time and in order, in an empty folder.
 
 A block whose first line is a comment such as `# model.py` is saved under that name. The pages under
-docs/ may take `bp`, `net`, `images` and `labels` as given. The README may take nothing.
+docs/ may take `bp`, `net`, `images`, `labels` and model.onnx as given. The README may take nothing.
 """
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 import boundprop as bp
 from boundprop import cli
+from boundprop.io.example import FOLDER
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +29,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     names, text = {"__name__": "example"}, page.read_text("utf-8")
     if page.parent != ROOT:
+        shutil.copy(FOLDER / "fashion.onnx", "model.onnx")
         names |= dict(zip(("bp", "net", "images", "labels"), (bp, *bp.example(2)), strict=True))
     for block in BLOCK.finditer(text):
         language, code = block.groups()

@@ -98,7 +98,7 @@ def test_class_folders_and_label_files(tmp_path):
     same(bp.read_images(path), COLOUR)
     same(bp.read_images(path, classes=["c", "x", "a", "b"]), COLOUR, [2, 2, 3, 0, 0])
     same(bp.read_images(path / "b" / "2.PNG"), COLOUR[2:3], None)
-    (tmp_path / "labels.csv").write_text("file;label\n1.PNG;7\n0.PNG;4\n")
+    (tmp_path / "labels.csv").write_text("Labels of May\nlabel;note;file\n7;;1.PNG\n4;ok;0.PNG\n")
     same(bp.read_images(path / "a", "labels.csv"), COLOUR[:2], [4, 7])
     with pytest.raises(bp.FormatError, match=r"b/2\.PNG.*label 'b'"):
         bp.read_images(path, classes=["a", "c"])
@@ -139,6 +139,7 @@ TABLES = {
     "quotes": rows(GREY, '"{}"'.format),
     "numbered header": [",".join(map(str, range(65))), *rows(GREY)],
     "index column": [f",label,{NAMES}", *(f"{n},{row}" for n, row in enumerate(rows(GREY)))],
+    "columns reversed": [",".join(r.split(",")[::-1]) for r in (f"y,{NAMES}", *rows(GREY))],
     "label last": [f"{NAMES},class", *(f"{row[2:]},{row[0]}" for row in rows(GREY))],
 }
 
@@ -183,6 +184,7 @@ REFUSALS = {
     "flat.npy": (saved(np.save, COLOUR.reshape(5, -1)), "first or last"),
     "typo.csv": ("\n".join(rows(GREY)).replace(",", ",x", 1).encode(), "line 1 holds 'x"),
     "label.csv": ("\n".join(rows(GREY)).replace("0,", "0.5,", 1).encode(), "label '0.5'"),
+    "error.csv": (("#DIV/0!" + "\n".join(rows(GREY))[1:]).encode(), "label '#DIV/0!'"),
     "wide.csv": ("\n".join(rows(GREY)).encode("utf-16"), "UTF-8"),
     "empty.csv": (b"", "no row"),
     "notes.docx": (b"PK..", "not .npy"),

@@ -1,7 +1,6 @@
 """From the shared options to a study, and from its records to a progress bar and a summary."""
 
 import argparse
-import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -19,6 +18,7 @@ from boundprop.io.images import Images, files
 from boundprop.io.models import load
 from boundprop.io.records import Record
 from boundprop.io.vnnlib import read_vnnlib
+from boundprop.results import Result, Results, Status
 from boundprop.runs.execute import InProcess, execute
 from boundprop.runs.jobs import Job
 from boundprop.runs.study import Study, fit, open_model
@@ -45,7 +45,7 @@ def open_study(args: argparse.Namespace, spec: spec_file.SpecFile | None = None)
     read = image_reader(args)
     network, images = fit(open_model(args.network), read, args.shape)
     study = Study(network, spec, images, args.limit, mean, std)
-    if not study.labelled and (spec.property is None or spec.property.ranks):
+    if not study.labelled and spec.property.ranks:
         print("boundprop: no labels, so each image keeps the model's own class", file=sys.stderr)
     return study
 
@@ -130,17 +130,16 @@ def writable(path: Path, *others: Path | None) -> None:
 
 
 def _summary(rows: list[Row]) -> str:
-    groups: dict[str, list[float]] = {name: [] for name in (*records.STATUSES, "misclassified")}
-    for row in rows:
-        groups["misclassified" if row["misclassified"] else row["status"]].append(row["seconds"])
-    lines = [f"{'':<14}{'inputs':>7}{'mean ms':>11}{'max ms':>11}"]
-    for name, times in (groups | {"all": [row["seconds"] for row in rows]}).items():
-        spent = f"{1e3 * statistics.fmean(times):>11.1f}{1e3 * max(times):>11.1f}" if times else ""
-        lines.append(f"{name:<14}{len(times):>7}{spent}")
+    results = Results(
+        Result(Status(row["status"]), 0.0, None, "", row["seconds"], row["misclassified"])
+        for row in rows
+    )
     reasons = Counter(
         row["reason"] for row in rows if row["status"] == "unknown" and "reason" in row
     )
-    return "\n".join([*lines, *(f"{n} unknown: {reason}" for reason, n in reasons.most_common())])
+    return "\n".join(
+        [repr(results), *(f"{n} unknown: {reason}" for reason, n in reasons.most_common())]
+    )
 
 
 def exit_code(rows: list[Row]) -> int:

@@ -38,8 +38,8 @@ def read(path: Path) -> Iterator[Record]:
             try:
                 record = json.loads(text)
             except (ValueError, RecursionError):
-                ours = _OPENING.startswith(text[: len(_OPENING)])
-                if not text.decode("utf-8-sig", "replace").strip() or (ours and text[-1:] != b"\n"):
+                torn = _OPENING.startswith(text[: len(_OPENING)]) and text.splitlines() == [text]
+                if torn or not text.decode("utf-8-sig", "replace").strip():
                     continue
                 record = None
             yield _checked(record, f"line {number} of {path}")
@@ -49,9 +49,14 @@ def _checked(record: Any, where: str) -> Record:
     match record:
         case {"format": version} if version != FORMAT:
             raise FormatError(f"{where} has format {version!r}, and this version reads {FORMAT}")
-        case {"format": _, "index": int(index), "status": status, "run": {"command": str()}} if (
-            index >= 0 and status in STATUSES
-        ):
+        case {
+            "format": _,
+            "index": int(index),
+            "status": status,
+            "misclassified": bool(),
+            "seconds": int() | float(),
+            "run": {"command": str()},
+        } if index >= 0 and status in STATUSES:
             return record
     raise FormatError(f"{where} is not a result of boundprop")
 

@@ -68,7 +68,7 @@ class SpecFile:
     """A specification without its images."""
 
     perturbations: tuple[Perturbation, ...]
-    property: Property | None = None
+    property: Property = dataclasses.field(default_factory=properties.TopK)
     clip: tuple[float, float] | None = (0.0, 1.0)
     description: str = ""
 
@@ -108,10 +108,10 @@ def _built(document: dict[str, Any], folder: Path) -> SpecFile:
     if not tables:
         raise SpecError("it needs at least one [[perturbations]] table")
     listed = tables if isinstance(tables, list) else [tables]
-    wanted, clip = document.get("property"), document.get("clip", [0, 1])
+    wanted, clip = document.get("property", {"type": "TopK"}), document.get("clip", [0, 1])
     return SpecFile(
         tuple(_object(table, PERTURBATIONS, folder) for table in listed),
-        None if wanted is None else _object(wanted, PROPERTIES, folder),
+        _object(wanted, PROPERTIES, folder),
         None if clip is False else checks.span("clip", _value(clip)),
         str(document.get("description", "")),
     )

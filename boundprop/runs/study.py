@@ -52,7 +52,8 @@ def fit(
 ) -> tuple[Network, Images]:
     """The imported model, and the data set read in the shape that it takes."""
     network = _declared(model)
-    shape = shape or (network and _picture(network.input_shape))
+    if shape is None and network is not None:
+        shape = _picture(network.input_shape)
     images = read(shape)
     # A grey picture may have been saved as RGB, and an RGB model may be shown grey pictures.
     shapes = [images.shape]
@@ -101,7 +102,7 @@ class Subject:
             return self.spec
         images, labels = stacked(samples)
         positions = [sample.position for sample in samples]
-        if labels is None and (self.spec.property is None or self.spec.property.ranks):
+        if labels is None and self.spec.property.ranks:
             task = Task(self.network, Spec(images, [0] * len(images), Linf(0), clip=None), None)
             inputs = task.inputs(images).to(self.network.dtype).contiguous()
             labels = self.network.source(inputs).argmax(1)
@@ -131,38 +132,28 @@ class Study:
             )
         self.subject, self.images, self.limit = Subject(network, spec), images, limit
         self.network_digest = network_digest(network)
+        self._digests = bytearray()
         if isinstance(spec, Spec):
-            self.count, self.labelled = 1, True
-            self.spec_digest = digest(Task(network, spec, None).clauses)
-            region = spec.pipeline(spec.images.device).region
-            self._digests = bytearray.fromhex(digest([region.lower, region.upper]))
+            task = Task(network, spec, None)
+            self.count, self.labelled, self.spec_digest = 1, True, digest(task.clauses)
+            self._digests += bytes.fromhex(
+                digest([task.pipeline.region.lower, task.pipeline.region.upper])
+            )
             return
         assert images is not None
-        self.spec_digest = digest(replace(spec, description=""))
-        ranks = spec.property is None or spec.property.ranks
-        if ranks and images.sorted_classes and len(images.sorted_classes) != network.outputs:
+        folders = len(images.sorted_classes)
+        if spec.property.ranks and folders not in (0, network.outputs):
             raise FormatError(
-                f"{images.path} has {len(images.sorted_classes)} class folders and the model has "
-                f"{network.outputs} classes: list their names with --classes, or number the folders"
+                f"{images.path} has {folders} class folders and the model has {network.outputs} "
+                "classes: list their names with --classes, or number the folders"
             )
-        self._digests = bytearray()
         for sample in self.samples():
-            if ranks and (sample.label or 0) >= network.outputs:
-                raise SpecError(
-                    f"{sample.name} has label {sample.label}, "
-                    f"out of range for {network.outputs} classes"
-                )
-            if (
-                spec.clip
-                and not spec.clip[0] <= sample.pixels.min() <= sample.pixels.max() <= spec.clip[1]
-            ):
-                checks.in_clip_range(
-                    f"the pixels of {sample.name}", torch.tensor(sample.pixels), spec.clip
-                )
+            _check(sample, spec, network.outputs)
             hashed = hashlib.sha256(f"{sample.label} {sample.pixels.shape}".encode())
-            hashed.update(sample.pixels.tobytes())
+            hashed.update(sample.pixels.astype("<f8").tobytes())
             self._digests += hashed.digest()
         self.count, self.labelled = sample.position + 1, sample.label is not None
+        self.spec_digest = digest(replace(spec, description=""))
         Task(network, self.subject.on([sample]), None)
 
     def samples(self, chosen: Collection[int] | None = None) -> Iterator[Sample]:
@@ -177,3 +168,11 @@ class Study:
     def data_digest(self, count: int) -> str:
         """Of the first `count` images and their labels, whatever the format of their file."""
         return hashlib.sha256(self._digests[: 32 * count]).hexdigest()
+
+
+def _check(sample: Sample, spec: SpecFile, classes: int) -> None:
+    if spec.property.ranks and (sample.label or 0) >= classes:
+        raise SpecError(
+            f"{sample.name} has label {sample.label}, out of range for {classes} classes"
+        )
+    checks.in_clip_range(f"the pixels of {sample.name}", torch.from_numpy(sample.pixels), spec.clip)

@@ -41,6 +41,7 @@ def seeds(kind):
     rows = [",".join(map(str, [1, *image.ravel()])) for image in IMAGES]
     specs = [path.read_text() for path in (Path(__file__).parents[2] / "specs").rglob("*.toml")]
     record = {"index": 0, "status": "falsified", "run": {"command": "verify"}, "name": "=1"}
+    record |= {"misclassified": False, "seconds": 0.5}
     pictures = [Image.fromarray(IMAGES[0]).convert(mode) for mode in ("L", "P", "RGB")]
     return {
         "toml": [s.encode() for s in specs + [f"{specs[0]}[property]\n{p}" for p in PROPERTIES]],

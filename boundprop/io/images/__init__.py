@@ -100,8 +100,8 @@ class Images:
         path = Path(labels)
         rows = table.labels(path) if files.kind(path) in table.SUFFIXES else None
         if not self.path.is_dir():
-            return arrays.labels(path) if rows is None else [row[-1] for row in rows]
-        if not rows or len(rows[0]) != 2:
+            return arrays.labels(path) if rows is None else [label for _, label in rows]
+        if not rows or not rows[0][0]:
             raise FormatError(f"for a folder, {path} must be a CSV file of file names and labels")
         return {name.replace("\\", "/"): label for name, label in rows}
 

@@ -43,12 +43,13 @@ def opened(path: Path) -> IO[bytes]:
 @contextmanager
 def reading(path: Path, *more: type[Exception]) -> Iterator[None]:
     """Name the file in whatever goes wrong, `more` included."""
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *more)
     try:
         yield
     except BoundpropError:
         raise
     except UnicodeError as error:
         raise FormatError(f"{path} is not UTF-8 text: save it as UTF-8") from error
-    except (*_DAMAGE, *more) as error:
+    except damage as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise FormatError(f"cannot read {path}: {cause or type(error).__name__}") from error

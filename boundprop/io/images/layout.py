@@ -43,7 +43,7 @@ def arranged(values: np.ndarray, wanted: Shape | None, channels: str | None) -> 
         for view in views.values()
         if (view.shape[1:] == wanted[1:] if wanted else len(view) in CHANNELS)
     ]
-    if len(fitting) == 2 and not np.array_equal(*fitting):
+    if len(fitting) == 2 and not np.array_equal(fitting[0], fitting[1]):
         raise ValueError(f"shape {values.shape} may have its channels first or last: say which")
     return fitting[0] if fitting else values
 

@@ -17,6 +17,7 @@ LONGEST_LINE = 2**24
 MOST_EMPTY_ROWS = 2**20
 MOST_HEADER_ROWS = 20
 _LABEL_COLUMNS = ("label", "labels", "class", "target", "y")
+_NAME_COLUMNS = ("file", "filename", "file_name", "path", "image", "name")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|-?inf", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
@@ -44,7 +45,7 @@ def _rows(path: Path) -> Iterator[Row]:
         for cells in reader:
             while cells and not cells[-1].strip():
                 cells.pop()
-            if cells and not cells[0].startswith("#"):
+            if cells and not cells[0].startswith("# "):
                 yield reader.line_num, cells
             elif (empty := empty + 1) > MOST_EMPTY_ROWS:
                 raise ValueError(f"it is past the limit of {MOST_EMPTY_ROWS:,} empty rows")
@@ -82,18 +83,44 @@ def read(path: Path) -> Iterator[Raw]:
             raise ValueError(f"line {first[0]} has {width} cells, and the header {len(header)}")
         header = header if len(header) == width else []
         skipped = int(header[:1] in ([""], ["id"], ["index"], ["unnamed: 0"]))
-        column = next((k for k, name in enumerate(header) if name in _LABEL_COLUMNS), skipped)
+        column = _column(header, _LABEL_COLUMNS) or skipped
+        order = _in_order((header[:column] + header[column + 1 :])[skipped:])
         for line, cells in itertools.chain([first], rows):
             if len(cells) != width:
                 raise ValueError(f"line {line} has {len(cells)} cells, and line {first[0]} {width}")
             label = cells.pop(column).strip()
-            yield Raw(f"{path.name}:{line}", label, _numbers(line, cells[skipped:]))
+            yield Raw(f"{path.name}:{line}", label, _numbers(line, cells[skipped:])[order])
 
 
-def labels(path: Path) -> list[list[str]]:
-    """Rows of a label, or of a file name and a label, without their header."""
+def _in_order(header: list[str]) -> list[int] | slice:
+    """Columns such as pixel1, pixel10, pixel2 go by their numbers."""
+    parts = [re.fullmatch(r"(\D*)(\d{1,9})", name) for name in header]
+    if not all(parts) or len({part[1] for part in parts if part}) != 1:
+        return slice(None)
+    return np.argsort([int(part[2]) for part in parts if part], kind="stable").tolist()
+
+
+def labels(path: Path) -> list[tuple[str, str]]:
+    """Each row's file name, which may be empty, and its label."""
     with files.reading(path):
-        rows = [[cell.strip() for cell in cells] for _, cells in _rows(path)]
-        if len(widths := set(map(len, rows))) != 1 or max(widths) > 2:
-            raise ValueError("each row must hold a label, or a file name and a label")
-        return rows[rows[0][-1].lower() in _LABEL_COLUMNS :]
+        rows = [(line, [cell.strip() for cell in cells]) for line, cells in _rows(path)]
+        if not rows:
+            raise ValueError("it holds no labels")
+        for start, (_, cells) in enumerate(rows[:MOST_HEADER_ROWS], 1):
+            header = [cell.lower() for cell in cells]
+            if (label := _column(header, _LABEL_COLUMNS)) is not None:
+                rows = rows[start:]
+                break
+        else:
+            header, label = rows[0][1], len(rows[0][1]) - 1
+            if len(header) > 2:
+                raise ValueError("it has several columns, and none is headed 'label'")
+        name = _column(header, _NAME_COLUMNS, int(label == 0) if len(header) > 1 else None)
+        for line, cells in rows:
+            if not max(label, name or 0) < len(cells) <= len(header):
+                raise ValueError(f"line {line} has {len(cells)} cells, not {len(header)}")
+        return [("" if name is None else cells[name], cells[label]) for _, cells in rows]
+
+
+def _column(header: list[str], names: tuple[str, ...], default: int | None = None) -> int | None:
+    return next((header.index(name) for name in names if name in header), default)
