@@ -76,7 +76,9 @@ def resize(
 def _interpolation(at: Tensor, n: int, cubic: float | None, exclude_outside: int) -> Tensor:
     """The matrix that reads n entries at the positions `at`: linearly, or with Keys's cubic."""
     if cubic is None:
-        return (1 - (at.clamp(0, n - 1)[:, None] - torch.arange(n)).abs()).relu()
+        # Each weight is one difference, so it rounds as a runtime's does, however small it is.
+        at, taps = at.clamp(0, n - 1)[:, None], torch.arange(n)
+        return torch.minimum(at - (taps - 1), taps + 1 - at).relu()
     taps = torch.arange(-2, n + 2)
     d = (at[:, None] - taps).abs().clamp_max(2)
     near, far = ((cubic + 2) * d - (cubic + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * cubic

@@ -140,10 +140,12 @@ def interpolate(
     dtype = torch.promote_types(input.graph.dtype, torch.float32)
     for axis, n in enumerate(input.shape[2:]):
         target = size or scale_factor
-        only = [1] * rank
+        # The other axis has two entries: torch's antialiasing is wrong on a map one pixel wide.
+        only = [2 if size else 1] * rank
         only[axis] = target[axis] if isinstance(target, list | tuple) else target
         identity = torch.eye(n, dtype=dtype, device=input.graph.device)
         basis = identity.view(1, n, *(n if i == axis else 1 for i in range(rank)))
+        basis = basis.expand(1, n, *(n if i == axis else 2 for i in range(rank)))
         images = F.interpolate(basis, size and only, scale_factor and only, mode, **options)
-        y = along(y, axis + 2, images.reshape(n, -1).t())
+        y = along(y, axis + 2, torch.atleast_3d(images[0].movedim(axis + 1, 0))[..., 0])
     return y
