@@ -46,7 +46,8 @@ class _Gate(NamedTuple):
 
 
 # The coefficient of each term x^power gate.
-_Polynomial = dict[tuple[int, _Gate | None], Fraction]
+_Term = tuple[int, _Gate | None]
+_Polynomial = dict[_Term, Fraction]
 
 
 @rule("mul multiply")
@@ -130,28 +131,37 @@ def _expanded(graph: Graph, k: int, root: int, depth: int) -> _Polynomial:
     parts = [_expanded(graph, i, root, depth - 1) for i in graph.nodes[k].inputs]
     if not all(parts):
         return {}
-    terms: _Polynomial = defaultdict(Fraction)
+    terms: list[tuple[_Term, Fraction]] = []
     if isinstance(layer, Scale):
         constants = [c.value for c in (layer.weight, layer.bias) if c is not None]
         if any(c.numel() > 1 for c in constants):
             return {}
         factor, *shift = (Fraction(c.item()) for c in constants)
-        terms.update({term: c * factor for term, c in parts[0].items()})
-        terms[0, None] += sum(shift)
+        terms += [(term, c * factor) for term, c in parts[0].items()]
+        terms += [((0, None), c) for c in shift]
     elif isinstance(layer, Add):
         for sign, part in zip(layer.signs, parts, strict=True):
-            for term, c in part.items():
-                terms[term] += sign * c
+            terms += [(term, sign * c) for term, c in part.items()]
     elif layer is _PRODUCT:
         for (m, gate), c in parts[0].items():
             for (n, other), d in parts[1].items():
                 if (gate and other) or m + n > 3:
                     return {}
-                terms[m + n, gate or other] += c * d
+                terms.append(((m + n, gate or other), c * d))
     elif not any(gate for _, gate in parts[0]):
         argument = tuple(sorted((n, c) for (n, _), c in parts[0].items()))
-        terms[0, _Gate(layer, argument)] = Fraction(1)
-    return {term: c for term, c in terms.items() if c}
+        terms.append(((0, _Gate(layer, argument)), Fraction(1)))
+    return _collected(terms)
+
+
+def _collected(terms: list[tuple[_Term, Fraction]]) -> _Polynomial:
+    """The sum, or nothing if like terms cancel: the activation's rounding would not cover that."""
+    sums: _Polynomial = defaultdict(Fraction)
+    for term, c in terms:
+        if sums[term] * c < 0:
+            return {}
+        sums[term] += c
+    return {term: c for term, c in sums.items() if c}
 
 
 def _activation(terms: _Polynomial) -> tuple[Activation, float, float] | None:
