@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from boundprop.errors import SpecError
+from boundprop.rounding import standard_arithmetic
 from boundprop.specs import checks
 from boundprop.specs.perturbation import Context, Perturbation
 from boundprop.specs.pipeline import Pipeline
@@ -59,10 +60,11 @@ class Spec:
         """The perturbations, bound to the images on a device."""
         if device not in self._pipelines:
             images = self.images.to(device)
-            steps = [
-                perturbation.bind(Context(images, self.clip, first=k == 0))
-                for k, perturbation in enumerate(_merged(self.perturbations))
-            ]
+            with standard_arithmetic():
+                steps = [
+                    perturbation.bind(Context(images, self.clip, first=k == 0))
+                    for k, perturbation in enumerate(_merged(self.perturbations))
+                ]
             self._pipelines[device] = Pipeline(images, steps, self.clip)
         return self._pipelines[device]
 

@@ -74,8 +74,8 @@ class ThroughGraph(Passes):
             for group in groups
         }
         steps = graph.pipeline.steps
-        owner = torch.tensor([k for k, step in enumerate(steps) for _ in range(step.region.size)])
-        owner = owner.to(self.radius.device)
+        owners = [k for k, step in enumerate(steps) for _ in range(step.region.size)]
+        owner = torch.tensor(owners, device=self.radius.device)
         narrow = owner.new_tensor([step.narrow for step in steps]).bool()[owner].nonzero()[:, 0]
 
         # Where passes begin: each such node's parameters, and its generators unless it is they.
