@@ -50,6 +50,8 @@ class Network:
         source: Runs the user's own model on a batch in `dtype`, and gives batch x outputs.
         dtype: The format in which the user's model takes its input.
         softmax: The final layer, if any, that was left off `nodes` and that `source` still applies.
+        approximate: An operation, if any, whose weights a runtime computes in a way of its own,
+            so that no bound covers its execution.
     """
 
     nodes: tuple[Node, ...]
@@ -58,6 +60,7 @@ class Network:
     source: Callable[[Tensor], Tensor]
     dtype: torch.dtype = torch.float32
     softmax: Literal["softmax", "log_softmax"] | None = None
+    approximate: str | None = None
 
     @property
     def outputs(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from numbers import Real
 from typing import TypeVar
 
 import torch
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 # How many queries share the frontier at once. Memory does not grow beyond that.
 _WAVE = 128
+# A logit that leads all others by this much still leads after a softmax in float32.
+_SOFTMAX_GAP = 2.0**-16
 
 _NOT_FINITE = "the model's output is NaN or infinite on a member of the set"
 _STRAYS = (
@@ -68,15 +71,14 @@ def verify(
         run = _Run(net, spec, timeout, hunt, device, stops=not survey)
         guarantee = spec.property.guarantee if guarantee == "real" else guarantee
         execution = torch.float32 if guarantee == "float32" else None
-        if execution and run.task.network.dtype.itemsize < execution.itemsize:
-            raise SpecError(f'guarantee="float32" does not cover a {run.task.network.dtype} model')
+        room = _float32_room(run.task) if execution else 0.0
         graph = Graph(run.task, rounds_input=execution is not None)
         stages = plan(graph, chosen, splits)
         search = Search(graph, stages, run.ledger, run.falsifier, execution, survey)
 
         ranges: dict[int, Ranges] = {}
         for index, goal, scale in run.waves():
-            search.run(index, goal, scale)
+            search.run(index, goal + room, scale)
             unproved = run.ledger.pending[run.ledger.query[index]] > 0
             ranges |= run.ledger.atlas.close(index[unproved].tolist())
         return run.results(guarantee, ranges)
@@ -90,7 +92,7 @@ def attack(
     timeout: float = 30.0,
     device: str | torch.device | None = None,
 ) -> Results:
-    """Only look for counterexamples, by PGD or another `method`. Each input is falsified or unknown."""
+    """Only attack, by PGD or another `method`. Each input is falsified or unknown."""
     hunt = _option("method", True if method is None else method, Attack, PGD())
     with standard_arithmetic(), retained_heap(), torch.no_grad():
         run = _Run(net, spec, timeout, hunt, device, stops=True)
@@ -100,6 +102,25 @@ def attack(
             run.ledger.lower(index, torch.full_like(goal, -math.inf))
             run.ledger.explain(index, _SURVIVED)
         return run.results("real", {})
+
+
+def _float32_room(task: Task) -> float:
+    """What margins must exceed to hold after the model's last operation, in float32."""
+    network, weight = task.network, task.clauses.weight
+    if network.dtype.itemsize < torch.float32.itemsize:
+        raise SpecError(f'guarantee="float32" does not cover a {network.dtype} model')
+    if network.approximate:
+        raise SpecError(f'guarantee="float32" does not cover {network.approximate}')
+    if not network.softmax:
+        return 0.0
+    beaten = (weight.amax(2) < 0).any(1).sum(1)  # by every row of some clause
+    winners = (weight > 0).any(2).any(1).sum(1)
+    if (beaten < network.outputs - 1).any() or (winners > 1).any():
+        raise SpecError(
+            f"in float32, {network.softmax} can tie any classes but the first, so "
+            'guarantee="float32" covers only the top class: remove that layer'
+        )
+    return _SOFTMAX_GAP * float(weight.max())
 
 
 def _option(name: str, value: object, kind: type[T], default: T) -> T | None:
@@ -124,10 +145,10 @@ class _Run:
     ) -> None:
         if not isinstance(spec, Spec):
             raise SpecError(f"spec must be a Spec, not {spec!r}")
-        if not isinstance(timeout, int | float) or not timeout > 0:
+        if not isinstance(timeout, Real) or not timeout > 0:
             raise SpecError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.task = Task(load(net, spec.images.shape[1:]), spec, device)
-        self.ledger = Ledger(self.task, timeout)
+        self.ledger = Ledger(self.task, float(timeout))
         self.falsifier = attack and Falsifier(self.task, self.ledger, attack, stops)
         self.misclassified = torch.zeros_like(self.ledger.stopped)
 

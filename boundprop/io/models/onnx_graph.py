@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,9 @@ def from_onnx(path: str | os.PathLike[str], input_shape: Shape | None) -> Networ
 
     sample = torch.full(shape if batch == 0 else (1, *shape), 0.5, dtype=dtype, device="cpu")
     source = _Runtime(model.SerializeToString(), name, dtype, batch)
-    return record(run, source, sample, shape, list(weights.values()), batched=batch not in (0, 1))
+    network = record(run, source, sample, shape, [*weights.values()], batched=batch not in (0, 1))
+    cubic = any(a.s == b"cubic" for node in graph.node for a in node.attribute)
+    return replace(network, approximate="a cubic Resize") if cubic else network
 
 
 def _batch_and_shape(declared: Any, given: Shape | None) -> tuple[int | None, Shape]:
