@@ -100,10 +100,11 @@ class Setting:
         return self.grouped(outputs.double()) @ weight.mT
 
     def perhaps_optimised(self, domain):
-        """Optimised slopes are slow, so only small networks get them."""
+        """Optimised slopes are slow, so only small piecewise-linear networks get them."""
         small = sum(node.size for node in self.network.nodes[1:]) < 600
         optimises = small and isinstance(domain, Crown) and self.random.random() < 0.25
-        return replace(domain, steps=2) if optimises else domain
+        curved = any(isinstance(node.layer, bp.Smooth) for node in self.network.nodes)
+        return replace(domain, steps=2) if optimises and not curved else domain
 
     def check_domain(self, domain):
         """One bound over all the subproblems, under a random choice of everything optional."""

@@ -61,8 +61,8 @@ BUGS = {
     ),
     "product's remainder missing": (
         "enclosure.py",
-        "error = error + times(self.deviation, other.deviation)",
-        "pass",
+        " + self.deviation * other.deviation",
+        "",
     ),
     "blur's remainder taken at the ends only": (
         "specs/kernels/gaussian.py",
