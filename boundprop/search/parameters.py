@@ -112,13 +112,13 @@ class ParameterSplits(Splitter):
         """B x d, summing to 1: each axis's share in the enclosures' width and in the bound's gap."""
         sweep, parents = evidence.bound.sweep, evidence.parents
         width = self._width(parents)
-        blame = 0.05 * _normalized(width / self.whole[parents.index])
+        blame = 0.05 * normalized(width / self.whole[parents.index])
         blame += (evidence.fall[:, self.axes] / evidence.gap[:, None]).nan_to_num(0.0).clamp(0, 1)
         for form in (sweep.forms[min(sweep.graph.stops)], sweep.forms[sweep.graph.last]):
             if form.parameters:
                 size = form.generators.abs().flatten(2).sum(2).expand(len(form.centre), -1)
-                blame += _normalized(size[evidence.position] * width)
-        return _normalized(blame * self._halvable(parents))
+                blame += normalized(size[evidence.position] * width)
+        return normalized(blame * self._halvable(parents))
 
     def _cut(self, parents: Subproblems, pieces: Tensor, descending: Tensor) -> Subproblems:
         """Each parent as a grid of B x d pieces. Neighbours compute their shared face alike."""
@@ -145,6 +145,6 @@ def _halve_widest(pieces: Tensor, width: Tensor, chosen: Tensor) -> None:
     pieces.scatter_add_(1, axis, pieces.gather(1, axis) * chosen[:, None])
 
 
-def _normalized(shares: Tensor) -> Tensor:
+def normalized(shares: Tensor) -> Tensor:
     shares = shares.nan_to_num(0.0, 0.0, 0.0)
     return (shares / shares.sum(1, keepdim=True)).nan_to_num(0.0)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from boundprop.domains import Crown, Domain, Graph
 from boundprop.layers import Activation
+from boundprop.search.attribution import AttributedSplits
+from boundprop.search.clauses import Mixing
 from boundprop.search.neurons import Multipliers, NeuronSplits, Rooting
 from boundprop.search.parameters import ParameterSplits
 from boundprop.search.plan import Splitter, Stage
@@ -54,19 +56,25 @@ def plan(graph: Graph, domain: Domain | None, branch: Branch | None) -> list[Sta
 def _unwarped(graph: Graph, narrow: int, splits: Splitter | None, branches: bool) -> list[Stage]:
     few = narrow if narrow == sum(graph.pipeline.region.sizes) else math.inf
     if splits and few <= _FEW:
-        return [Stage(Crown("forward"), splits)]
+        return [Stage(Mixing("forward"), splits)]
     if splits and few <= _SEVERAL:
-        return [Stage(Crown("forward")), Stage(Crown(), splits)]
+        return [
+            Stage(Crown("forward")),
+            Stage(Mixing(), AttributedSplits(graph.pipeline) if _exact(graph) else splits),
+        ]
     bounds = [Stage(Crown("forward")), Stage(Crown())]
     if not branches:
         return [*bounds, Stage(Crown(steps=_STEPS))]
-    if splits and not _piecewise_affine(graph):
+    if splits and not (_exact(graph) and _piecewise_linear(graph)):
         return [*bounds, Stage(Crown(steps=_STEPS)), Stage(Crown(), splits)]
     return [*bounds, Stage(Rooting(steps=_STEPS)), Stage(Multipliers(), NeuronSplits())]
 
 
-def _piecewise_affine(graph: Graph) -> bool:
-    """Whether a subproblem with no unstable neuron is bounded exactly."""
+def _exact(graph: Graph) -> bool:
+    """Whether the input's enclosure loses nothing but rounding."""
+    return graph.head <= graph.pipeline.steps[0].exact
+
+
+def _piecewise_linear(graph: Graph) -> bool:
     layers = (graph.nodes[k].layer for k in graph.activations)
-    exact = graph.head <= graph.pipeline.steps[0].exact
-    return exact and all(isinstance(x, Activation) and x.piecewise_linear for x in layers)
+    return all(isinstance(layer, Activation) and layer.piecewise_linear for layer in layers)
