@@ -145,7 +145,7 @@ class _Run:
     ) -> None:
         if not isinstance(spec, Spec):
             raise SpecError(f"spec must be a Spec, not {spec!r}")
-        if not isinstance(timeout, Real) or not timeout > 0:
+        if not isinstance(timeout, float | Real) or not timeout > 0:
             raise SpecError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.task = Task(load(net, spec.images.shape[1:]), spec, device)
         self.ledger = Ledger(self.task, float(timeout))

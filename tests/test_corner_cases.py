@@ -10,7 +10,8 @@ from torch import nn
 
 import boundprop as bp
 from boundprop.attacks import batches
-from boundprop.domains import Graph
+from boundprop.domains import Boxes, Graph, Request
+from boundprop.domains.dual import Core
 from boundprop.rounding import Precision
 from boundprop.specs.task import Task
 
@@ -114,3 +115,16 @@ def test_optimised_slopes_ignore_the_default_device():
     expected = bp.bounds(net, spec, bp.Crown(steps=2)).lower
     with torch.device("meta"):
         assert torch.equal(bp.bounds(net, spec, bp.Crown(steps=2)).lower, expected)
+
+
+def test_a_float64_core_has_the_neurons_of_one_that_overflowed():
+    spec = bp.Spec(torch.rand(1, 1, 4, 5), [0], bp.Linf(1e30), clip=None)
+    task = Task(bp.load(classifier(), (1, 4, 5)), spec, None)
+    boxes = Boxes(torch.arange(1), task.pipeline.region.lower, task.pipeline.region.upper)
+    single, double = (
+        bp.Interval().bound(Graph(task), boxes, task.clauses, Request(Precision(d, d))).sweep
+        for d in (torch.float32, torch.float64)
+    )
+    single.narrow(single.graph.activations[0], (torch.full((1, 8), torch.nan),) * 2)
+    assert Core(double, 0).size == 8
+    assert Core(double, 0, like=Core(single, 0)).size == 0

@@ -74,7 +74,8 @@ class Core:
         for k in graph.activations:
             node, (lower, upper) = graph.nodes[k], (end[self.part] for end in sweep.ranges[k])
             assert isinstance(node.layer, Activation)
-            index = known.get(k, node.layer.unstable(lower, upper).flatten().nonzero()[:, 0])
+            index = node.layer.unstable(lower, upper).flatten().nonzero()[:, 0]
+            index = known.get(k, index[:0]) if like else index
             lines = (x[self.part].flatten(1).index_fill(1, index, 0) for x in sweep.lines(k))
             self.lines[k] = Lines(*(x.view_as(lower) for x in lines))
             if len(index):
