@@ -91,7 +91,7 @@ def with_progress(
     def count(record: Record) -> None:
         seen(record)
         counts[str(record["status"])] += 1
-        bar.set_postfix(counts, refresh=False)
+        bar.set_postfix_str(", ".join(f"{n} {name}" for name, n in counts.items()), refresh=False)
         bar.update()
 
     with bar:

@@ -1,6 +1,7 @@
 """One job over a data set: skip what the output file already holds, and add the rest to it."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from boundprop.runs.study import Study
 
 # A chunk should take about this long: a kill then loses little, and batches are still large.
 CHUNK_SECONDS = 5.0
-FIRST_CHUNK, LARGEST_CHUNK = 8, 128
+FIRST_CHUNK, ATTACK_CHUNK, LARGEST_CHUNK = 8, 128, 1024
+CHUNK_VALUES = 2**22
 
 _CHANGED = {
     "command": "another command",
@@ -41,7 +43,16 @@ class _Pace:
     """The size of the next chunk, from the time that the last one took."""
 
     size: int
-    fixed: bool = False
+    largest: int
+    fixed: bool
+
+    @classmethod
+    def of(cls, job: Job, study: Study) -> "_Pace":
+        values = 1 if study.images is None else math.prod(study.images.shape)
+        largest = max(1, min(LARGEST_CHUNK, CHUNK_VALUES // values))
+        # An attack's luck depends on its batch, so its batches must not depend on the clock.
+        fixed = job.command == "attack"
+        return cls(min(ATTACK_CHUNK if fixed else FIRST_CHUNK, largest), largest, fixed)
 
     def chunks(self, samples: Iterator[Sample], count: int, workers: int) -> Iterator[list[Sample]]:
         while count > 0:
@@ -54,7 +65,7 @@ class _Pace:
     def learn(self, found: list[Record]) -> None:
         if not self.fixed:
             each = sum(record["seconds"] for record in found) / len(found)
-            self.size = int(min(1 + CHUNK_SECONDS / max(each, 1e-6), 8 * self.size, LARGEST_CHUNK))
+            self.size = int(min(1 + CHUNK_SECONDS / max(each, 1e-6), 16 * self.size, self.largest))
 
 
 def execute(
@@ -101,8 +112,7 @@ def execute(
 
     with ExitStack() as stack:
         append = None if output is None else stack.enter_context(records.appending(output, keep))
-        # An attack's luck depends on its batch, so its batches must not depend on the clock.
-        pace = _Pace(LARGEST_CHUNK, True) if job.command == "attack" else _Pace(FIRST_CHUNK)
+        pace = _Pace.of(job, study)
         chunks = pace.chunks(study.samples(pending), len(pending), pool.workers)
         for found in pool.map(job, chunks):
             found = [record | {"run": run} for record in found]

@@ -73,7 +73,7 @@ class Images:
     def __iter__(self) -> Iterator[Sample]:
         count = 0
         for count, (raw, image) in enumerate(self._arranged(), 1):
-            with files.reading(Path(raw.name)):
+            with files.reading(raw.name):
                 pixels = layout.fitted(layout.scaled(image, self._bytes), self.shape)
                 label = self._class(self._label(count - 1, raw))
             yield Sample(count - 1, raw.name, label, pixels)
@@ -88,7 +88,7 @@ class Images:
         else:
             source, channels = arrays.read(self.path, self._given), self.channels or ""
         for raw in source:
-            with files.reading(Path(raw.name)):
+            with files.reading(raw.name):
                 image = layout.arranged(raw.values, self._given, channels or None)
             yield raw, image
 

@@ -41,7 +41,7 @@ def opened(path: Path) -> IO[bytes]:
 
 
 @contextmanager
-def reading(path: Path, *more: type[Exception]) -> Iterator[None]:
+def reading(path: Path | str, *more: type[Exception]) -> Iterator[None]:
     """Name the file in whatever goes wrong, `more` included."""
     damage: tuple[type[Exception], ...] = (*_DAMAGE, *more)
     try:
