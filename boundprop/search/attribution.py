@@ -15,6 +15,8 @@ from boundprop.search.parameters import ParameterSplits, normalized
 
 # The widest axes get this much more, so that none stays whole for ever.
 _FAIRNESS = 0.05
+# A few parameters lead while they account for this share of the linear bound's fall.
+_LEADING = 0.2
 
 
 class AttributedSplits(ParameterSplits):
@@ -26,6 +28,14 @@ class AttributedSplits(ParameterSplits):
         blame = normalized(_losses(evidence, width))
         blame += _FAIRNESS * normalized(width / self.whole[parents.index])
         return normalized(blame * self._halvable(parents))
+
+
+class LeadingSplits(ParameterSplits):
+    """For a few parameters beside a wide step: splits them only while they matter beside it."""
+
+    def divisible(self, evidence: Evidence) -> Tensor:
+        own = evidence.fall[:, self.axes].sum(1)
+        return super().divisible(evidence) & (own > _LEADING * evidence.fall.sum(1))
 
 
 def _losses(evidence: Evidence, width: Tensor) -> Tensor:

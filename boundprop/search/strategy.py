@@ -1,12 +1,11 @@
-"""The choice of a plan, from the shape of the specification alone."""
+"""The choice of a plan, from the shapes of the specification and the network alone."""
 
-import math
 import os
 from dataclasses import dataclass
 
 from boundprop.domains import Crown, Domain, Graph
 from boundprop.layers import Activation
-from boundprop.search.attribution import AttributedSplits
+from boundprop.search.attribution import AttributedSplits, LeadingSplits
 from boundprop.search.clauses import Mixing
 from boundprop.search.neurons import Multipliers, NeuronSplits, Rooting
 from boundprop.search.parameters import ParameterSplits
@@ -14,9 +13,9 @@ from boundprop.search.plan import Splitter, Stage
 from boundprop.specs import checks
 
 # Up to this many parameters, many cheap bounds beat fewer tight ones.
-_FEW = int(os.environ.get("FEW", 3))
-# Up to this many, halving boxes beats splitting neurons.
-_SEVERAL = 6
+_FEW = 3
+# Up to this many, halving boxes beats splitting neurons. On a small network it does so for longer.
+_SEVERAL, _SEVERAL_IF_SMALL, _SMALL = 6, 12, 1000
 _STEPS = 20
 
 
@@ -39,9 +38,8 @@ def plan(graph: Graph, domain: Domain | None, branch: Branch | None) -> list[Sta
     pipeline = graph.pipeline
     narrow = sum(step.region.size for step in pipeline.steps if step.narrow)
     splits = ParameterSplits(pipeline) if branch and narrow else None
-    neurons = Stage(Multipliers(), NeuronSplits())
     if isinstance(domain, Crown) and branch and not narrow:
-        return [Stage(Rooting(**vars(domain))), neurons]
+        return [Stage(Rooting(**vars(domain))), Stage(Multipliers(), NeuronSplits())]
     if domain is not None:
         return [Stage(domain, splits)]
     warps = any(step.grain() is not None for step in pipeline.steps)
@@ -54,25 +52,26 @@ def plan(graph: Graph, domain: Domain | None, branch: Branch | None) -> list[Sta
 
 
 def _unwarped(graph: Graph, narrow: int, splits: Splitter | None, branches: bool) -> list[Stage]:
-    few = narrow if narrow == sum(graph.pipeline.region.sizes) else math.inf
-    if splits and few <= _FEW:
-        return [Stage(Mixing("forward"), splits)]
-    if splits and few <= _SEVERAL:
-        return [
-            Stage(Crown("forward")),
-            Stage(Mixing(), AttributedSplits(graph.pipeline) if _exact(graph) else splits),
-        ]
-    bounds = [Stage(Crown("forward")), Stage(Crown())]
+    pipeline, optimized = graph.pipeline, Stage(Crown(steps=_STEPS))
+    forward, crown = Stage(Crown("forward")), Stage(Crown())
+    neurons = [Stage(Rooting(steps=_STEPS)), Stage(Multipliers(), NeuronSplits())]
     if not branches:
-        return [*bounds, Stage(Crown(steps=_STEPS))]
-    if splits and not (_exact(graph) and _piecewise_linear(graph)):
-        return [*bounds, Stage(Crown(steps=_STEPS)), Stage(Crown(), splits)]
-    return [*bounds, Stage(Rooting(steps=_STEPS)), Stage(Multipliers(), NeuronSplits())]
+        return [forward, crown, optimized]
+    if narrow < sum(pipeline.region.sizes):
+        leading = LeadingSplits(pipeline) if 0 < narrow <= _SEVERAL else None
+        return [forward, Stage(Crown(), leading), *neurons]
+    if narrow <= _FEW:
+        return [Stage(Mixing("forward"), splits)]
 
-
-def _exact(graph: Graph) -> bool:
-    """Whether the input's enclosure loses nothing but rounding."""
-    return graph.head <= graph.pipeline.steps[0].exact
+    exact = graph.head <= pipeline.steps[0].exact
+    halving = Stage(Mixing(), AttributedSplits(pipeline) if exact else splits)
+    small = sum(graph.nodes[k].size for k in graph.activations) <= _SMALL
+    if narrow <= (_SEVERAL_IF_SMALL if small else _SEVERAL):
+        return [forward, halving]
+    # Only then does splitting every neuron leave an exact problem.
+    if exact and _piecewise_linear(graph):
+        return [forward, crown, *neurons]
+    return [forward, crown, optimized, halving]
 
 
 def _piecewise_linear(graph: Graph) -> bool:
