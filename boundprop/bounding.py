@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from boundprop.domains import Bound, Boxes, Domain, Graph, Request, in_chunks, named
-from boundprop.domains.sweep import total
 from boundprop.errors import SpecError
 from boundprop.heap import retained_heap
 from boundprop.io.models import Model, trace
-from boundprop.rounding import Precision, gamma, proved, round_down, standard_arithmetic
+from boundprop.rounding import Precision, gamma, proved, round_down, standard_arithmetic, total
 from boundprop.specs.pipeline import unused
 from boundprop.specs.spec import Spec
 from boundprop.specs.task import Task

@@ -123,10 +123,8 @@ class Enclosure:
         generators = a * other.generators + b * self.generators
         return Enclosure(self.centre * other.centre, generators, error, self.radius)
 
-    def underflow(self) -> Tensor | float:
+    def underflow(self) -> Tensor:
         """What underflow can cost in one operation: on the centre, and on each generator."""
-        if not self.parameters:
-            return floor(self.dtype)
         return floor(self.dtype) * (1 + self.radius.sum(1).view(-1, *[1] * len(self.shape)))
 
     def banded(self, band: Band) -> "Enclosure":

@@ -69,6 +69,16 @@ def sum_up(a: Tensor, b: Tensor) -> Tensor:
     return sum_bracket(a, b)[1]
 
 
+def total(terms: list[Tensor]) -> Tensor:
+    """A lower bound on the sum of a few terms, each of which may have been rounded once."""
+    if len(terms) == 1:
+        return terms[0]
+    stacked = torch.stack(terms)
+    return torch.add(
+        stacked.sum(0), stacked.abs().sum(0), alpha=-gamma(len(terms) + 2, stacked.dtype)
+    )
+
+
 def proved(lower: Tensor) -> Tensor:
     """Lower bounds with every overflow and NaN replaced by minus infinity."""
     return lower.nan_to_num(-math.inf, -math.inf, -math.inf)

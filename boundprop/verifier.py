@@ -13,7 +13,7 @@ from boundprop.domains import Domain, Graph, named
 from boundprop.errors import SpecError
 from boundprop.heap import retained_heap
 from boundprop.io.models import Model, load
-from boundprop.results import Guarantee, Ranges, Result, Results, Status
+from boundprop.results import Guarantee, Results
 from boundprop.rounding import standard_arithmetic
 from boundprop.search import Branch, Falsifier, Ledger, Search, plan
 from boundprop.specs import checks
@@ -62,10 +62,8 @@ def verify(
     """
     checks.one_of("guarantee", guarantee, ("real", "float32"))
     chosen = None if domain is None else named(domain)
-    hunt, splits = (
-        _option("attack", attack, Attack, PGD()),
-        _option("branch", branch, Branch, Branch()),
-    )
+    hunt = _option("attack", attack, Attack, PGD())
+    splits = _option("branch", branch, Branch, Branch())
     survey = splits.survey if splits else 0
     with standard_arithmetic(), retained_heap(), torch.no_grad():
         run = _Run(net, spec, timeout, hunt, device, stops=not survey)
@@ -76,12 +74,10 @@ def verify(
         stages = plan(graph, chosen, splits)
         search = Search(graph, stages, run.ledger, run.falsifier, execution, survey)
 
-        ranges: dict[int, Ranges] = {}
         for index, goal, scale in run.waves():
             search.run(index, goal + room, scale)
-            unproved = run.ledger.pending[run.ledger.query[index]] > 0
-            ranges |= run.ledger.atlas.close(index[unproved].tolist())
-        return run.results(guarantee, ranges)
+            run.ledger.chart(index)
+        return run.ledger.results(guarantee)
 
 
 def attack(
@@ -101,7 +97,7 @@ def attack(
             run.falsifier.attack_if_due(index)
             run.ledger.lower(index, torch.full_like(goal, -math.inf))
             run.ledger.explain(index, _SURVIVED)
-        return run.results("real", {})
+        return run.ledger.results("real")
 
 
 def _float32_room(task: Task) -> float:
@@ -123,7 +119,7 @@ def _float32_room(task: Task) -> float:
     return _SOFTMAX_GAP * float(weight.max())
 
 
-def _option(name: str, value: object, kind: type[T], default: T) -> T | None:
+def _option(name: str, value: bool | T, kind: type, default: T) -> T | None:
     if isinstance(value, bool):
         return default if value else None
     if not isinstance(value, kind):
@@ -132,7 +128,7 @@ def _option(name: str, value: object, kind: type[T], default: T) -> T | None:
 
 
 class _Run:
-    """The start and the end of a call: the user's own model first, and the verdicts last."""
+    """The start of a call: its checks, and a first run of the user's own model."""
 
     def __init__(
         self,
@@ -149,8 +145,7 @@ class _Run:
             raise SpecError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.task = Task(load(net, spec.images.shape[1:]), spec, device)
         self.ledger = Ledger(self.task, float(timeout))
-        self.falsifier = attack and Falsifier(self.task, self.ledger, attack, stops)
-        self.misclassified = torch.zeros_like(self.ledger.stopped)
+        self.falsifier = Falsifier(self.task, self.ledger, attack, stops) if attack else None
 
     def waves(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Some queries' inputs, what their margins must exceed, and the size of those margins."""
@@ -159,7 +154,7 @@ class _Run:
             index = ((ledger.query >= first) & (ledger.query < first + _WAVE)).nonzero()[:, 0]
             with ledger.charging(index):
                 base = baseline(self.task, index)
-                self.misclassified[ledger.query[index[base.misclassified]]] = True
+                ledger.misclassified[ledger.query[index[base.misclassified]]] = True
                 if self.falsifier:
                     self.falsifier.suspicious[index] = 4 * base.stray.nan_to_num(posinf=0.0)
                     self.falsifier.consider(index, self.task.pipeline.mildest(index), base.margin)
@@ -167,35 +162,3 @@ class _Run:
                 ledger.stop(index[base.stray.isinf()])
                 ledger.explain(index[(base.stray > 0) & (base.stray >= base.margin.abs())], _STRAYS)
             yield index, base.stray, base.margin.abs().nan_to_num(0.0, 0.0)
-
-    def results(self, guarantee: Guarantee, ranges: dict[int, Ranges]) -> Results:
-        ledger = self.ledger
-        maps = {int(ledger.query[n]): found for n, found in ranges.items()}
-        columns = ledger.pending, ledger.margin, ledger.seconds, ledger.boxes, self.misclassified
-        results = []
-        for query, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-            pending, margin, seconds, boxes, misclassified = row
-            counterexample = ledger.counterexamples.get(query)
-            if counterexample is not None:
-                status, reason = (
-                    Status.FALSIFIED,
-                    "the model breaks the property on a member of the set",
-                )
-            elif pending == 0 and margin > 0:
-                status, reason = Status.VERIFIED, f"proved on {boxes} subproblem{'s' * (boxes > 1)}"
-            else:
-                status, reason = Status.UNKNOWN, ledger.reasons[query]
-            results.append(
-                Result(
-                    status,
-                    margin,
-                    counterexample,
-                    reason,
-                    seconds,
-                    misclassified,
-                    boxes,
-                    guarantee,
-                    maps.get(query),
-                )
-            )
-        return Results(results)

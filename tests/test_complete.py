@@ -9,10 +9,10 @@ from torch import nn
 
 import boundprop as bp
 from boundprop.domains import Boxes, Graph, Request
-from boundprop.domains.domain import Margins
 from boundprop.domains.dual import Core, Objective, ascend, certify
 from boundprop.domains.dual.kinks import Hinges
 from boundprop.domains.dual.quadratic import RANK, Balls
+from boundprop.domains.margins import Margins
 from boundprop.reference import minima
 from boundprop.search.leaves import solved
 from boundprop.specs.task import Task

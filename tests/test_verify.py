@@ -190,7 +190,7 @@ def test_no_tensor_is_made_on_the_default_device(demo, change):
 
 def test_the_import_is_silent_and_light():
     code = (
-        "import sys, boundprop; assert 'torch' not in sys.modules; boundprop.verify, boundprop.Rotate;"
+        "import sys, boundprop as bp; assert 'torch' not in sys.modules; bp.verify, bp.Rotate;"
         "assert not {'cvxpy', 'onnx', 'onnxruntime', 'matplotlib'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)

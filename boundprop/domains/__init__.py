@@ -2,7 +2,6 @@
 
 from boundprop.domains.chunks import in_chunks, out_of_memory
 from boundprop.domains.domain import (
-    Bound,
     Crown,
     DeepPoly,
     Domain,
@@ -13,6 +12,7 @@ from boundprop.domains.domain import (
     named,
 )
 from boundprop.domains.graph import Graph
+from boundprop.domains.margins import Bound
 from boundprop.domains.sweep import Boxes
 
 __all__ = [

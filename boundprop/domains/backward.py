@@ -14,9 +14,9 @@ from torch import Tensor
 
 from boundprop import clock
 from boundprop.domains.rows import Packing, Rows, Window
-from boundprop.domains.sweep import Ends, Lines, Sweep, raised, total
+from boundprop.domains.sweep import Ends, Lines, Sweep, raised
 from boundprop.layers import Activation, Add, Affine, Conv, Scale
-from boundprop.rounding import gamma
+from boundprop.rounding import gamma, total
 
 _GENERATORS = -1  # stands for all the narrow steps among the keys of `_Partial.coefficients`
 

@@ -12,10 +12,10 @@ from boundprop.domains.backward import Substitution
 from boundprop.domains.dual import Core
 from boundprop.domains.dual.slopes import improved
 from boundprop.domains.graph import Graph
-from boundprop.domains.rows import Packing, Rows
-from boundprop.domains.sweep import Boxes, Ends, Sweep, total
+from boundprop.domains.margins import Bound, Margins
+from boundprop.domains.sweep import Boxes, Ends, Sweep
 from boundprop.enclosure import Enclosure
-from boundprop.rounding import Precision, gamma, proved, round_down, round_up
+from boundprop.rounding import Precision, round_down, round_up
 from boundprop.specs import checks
 from boundprop.specs.perturbation import Relaxation
 from boundprop.specs.properties import Clauses
@@ -52,38 +52,6 @@ class Request:
     coefficients: bool = False
     layers: bool = False
     hasty: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Bound:
-    """For B subproblems and R = C K rows: row >= lower, and >= offset + coefficients (t - t0).
-
-    `lower` is sound and never NaN. `centre` is each row's value at the centre of the output's
-    enclosure: an estimate, not a bound. `points`, B x P, are worth trying as counterexamples, in
-    place of the corners that the coefficients suggest; NaN stands for none. `core` is that of the
-    last subproblem whose slopes were optimised. No row is further from
-    its `centre` than its `reach`. `skipped` marks the B x C clauses that haste passed over.
-    """
-
-    lower: Tensor
-    offset: Tensor
-    coefficients: Tensor | None
-    centre: Tensor
-    sweep: Sweep
-    points: Tensor | None = None
-    core: Core | None = None
-    reach: Tensor | float = math.inf
-    skipped: Tensor | None = None
-
-    @property
-    def ceiling(self) -> Tensor:
-        """Each row's largest value over the output's enclosure, up to rounding."""
-        return self.centre + self.reach
-
-    @property
-    def centres(self) -> Tensor:
-        """t0: B x P, in float64."""
-        return torch.cat([cell.centre for cell in self.sweep.cells], 1).double()
 
 
 @dataclass(frozen=True)
@@ -157,7 +125,7 @@ class Domain:
         """What is worth handing down to the subproblems' children."""
         if not self.refines:
             return {}
-        state = {}
+        state: State = {}
         for k, (lower, upper) in bound.sweep.ranges.items():
             unbounded = torch.full_like(lower, math.inf)
             state["lower", k], state["upper", k] = _meet((lower, upper), (-unbounded, unbounded))
@@ -174,76 +142,8 @@ def _meet(bounds: Ends, known: Ends) -> Ends:
     lower, upper = bounds
     overflowed = (upper - lower).isnan()
     lower = torch.fmax(lower.masked_fill(overflowed, -math.inf), round_down(known[0], lower.dtype))
-    return lower, torch.fmin(
-        upper.masked_fill(overflowed, math.inf), round_up(known[1], upper.dtype)
-    )
-
-
-class Margins:
-    """The property's rows over a sweep's output, and their values at its centre."""
-
-    def __init__(self, sweep: Sweep, clauses: Clauses) -> None:
-        self.sweep, output = sweep, sweep.extents[sweep.graph.output]
-        self.clause_size = clauses.bias.shape[2]
-        weight, bias = clauses.weight.flatten(1, 2), clauses.bias.flatten(1)
-        self.rows = weight.to(sweep.dtype)
-        self.centre = (weight @ output.centre.double()[..., None])[..., 0] + bias
-
-        # The rows' own rounding, to float64 and then to the working format, and that of the sum.
-        exact = gamma(weight.shape[2] + 4, torch.float64)
-        size = (output.size.double() * exact)[..., None]
-        deviation = output.deviation.double()[..., None]
-        room = (
-            weight.abs() @ (size + deviation * exact) + (weight - self.rows).abs() @ deviation * 2
-        )
-        self.reach = (weight.abs() @ deviation)[..., 0]
-        self.base = self.centre - room[..., 0] - bias.abs() * exact
-
-    def bound(self, substitution: Substitution) -> Bound:
-        graph = self.sweep.graph
-        found = substitution({graph.output: Rows(self.rows, graph.nodes[-1].shape)})
-        lower, offset = self.shifted(self.base, found.lower), self.shifted(self.base, found.offset)
-        return Bound(lower, offset, found.coefficients, self.centre, self.sweep, reach=self.reach)
-
-    def improve(
-        self, bound: Bound, substitution: Substitution, goal: Tensor | None, hasty: bool = False
-    ) -> Bound:
-        """`bound`, with the rows of every clause that is short of its goal bounded again."""
-        if goal is None:
-            again = self.bound(substitution)
-            return replace(again, lower=torch.maximum(again.lower, bound.lower))
-        short = self._shortfall(bound, goal) >= 0
-        if not hasty:
-            return self._redo(bound, substitution, short)
-        worst = self._shortfall(bound, goal).argmax(1, keepdim=True)
-        first = torch.zeros_like(short).scatter_(1, worst, True) & short
-        bound = self._redo(bound, substitution, first)
-        hopeless = (first & (self._shortfall(bound, goal) >= 0)).any(1, keepdim=True)
-        bound = self._redo(bound, substitution, short & ~first & ~hopeless)
-        return replace(bound, skipped=short & ~first & hopeless)
-
-    def _shortfall(self, bound: Bound, goal: Tensor) -> Tensor:
-        return (goal - bound.lower.unflatten(1, (-1, self.clause_size)).amax(2)).nan_to_num(-1.0)
-
-    def _redo(self, bound: Bound, substitution: Substitution, short: Tensor) -> Bound:
-        if not short.any():
-            return bound
-        packing, graph = Packing.of(short.repeat_interleave(self.clause_size, 1)), self.sweep.graph
-        at = packing.place, packing.item
-        rows = Rows(packing.pack(self.rows[at]), graph.nodes[-1].shape, packing.places)
-        found = substitution({graph.output: rows})
-        lower = self.shifted(self.base[at], packing.unpack(found.lower))
-        offset = self.shifted(self.base[at], packing.unpack(found.offset))
-        coefficients = bound.coefficients
-        if coefficients is not None and found.coefficients is not None:
-            coefficients = coefficients.index_put(at, packing.unpack(found.coefficients))
-        lower = bound.lower.index_put(at, torch.maximum(lower, bound.lower[at]))
-        offset = bound.offset.index_put(at, offset)
-        return replace(bound, lower=lower, offset=offset, coefficients=coefficients)
-
-    @staticmethod
-    def shifted(base: Tensor, deviation: Tensor) -> Tensor:
-        return proved(total([base, deviation.double()]))
+    upper = torch.fmin(upper.masked_fill(overflowed, math.inf), round_up(known[1], upper.dtype))
+    return lower, upper
 
 
 @dataclass(frozen=True)
@@ -304,7 +204,7 @@ class Crown(Domain):
     def bound(self, graph: Graph, boxes: Boxes, clauses: Clauses, request: Request) -> Bound:
         if not self.steps:
             return super().bound(graph, boxes, clauses, request)
-        # Beside the optimisation a float64 centre costs little, and its rounding would eat the gain.
+        # The rounding of a float32 centre would eat what the optimisation gains.
         precision = replace(request.precision, centre=torch.float64)
         bound = super().bound(graph, boxes, clauses, replace(request, precision=precision))
         margins, goal = Margins(bound.sweep, clauses), torch.full_like(bound.lower, math.inf)
@@ -318,8 +218,7 @@ class Crown(Domain):
             problem = margins.rows[at], margins.base[at], goal[at]
             found = improved(core, *problem, self.steps, self.refines)
             lower = bound.lower.index_put(at, torch.maximum(found.lower, bound.lower[at]))
-            rise = (lower - bound.lower).nan_to_num(0.0, 0.0, 0.0)  # it must not lower the ceiling
-            bound = replace(bound, lower=lower, centre=bound.centre + rise / 2, core=core)
+            bound = replace(bound, lower=lower, core=core)
             if bound.coefficients is not None and not core.kinks:
                 coefficients = bound.coefficients.index_put(at, found.coefficients)
                 offset = bound.offset.index_put(at, found.offset)

@@ -17,7 +17,7 @@ from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing
 from boundprop.enclosure import Enclosure, affine
 from boundprop.layers import Activation, Affine
-from boundprop.rounding import Precision, floor, gamma, round_up
+from boundprop.rounding import Precision, floor, gamma, round_up, total
 from boundprop.specs.perturbation import Relaxation
 
 Ends = tuple[Tensor, Tensor]
@@ -273,16 +273,6 @@ def _alike(inputs: list[Enclosure]) -> list[Enclosure]:
         x if x.parameters == radius.shape[1] else Enclosure.within(x.centre, x.error, radius)
         for x in inputs
     ]
-
-
-def total(terms: list[Tensor]) -> Tensor:
-    """A lower bound on the sum of a few terms, each of which may have been rounded once."""
-    if len(terms) == 1:
-        return terms[0]
-    stacked = torch.stack(terms)
-    return torch.add(
-        stacked.sum(0), stacked.abs().sum(0), alpha=-gamma(len(terms) + 2, stacked.dtype)
-    )
 
 
 def raised(known: Tensor, at: tuple[Tensor, Tensor], found: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ class Conv(Weighted):
         return self._transposed(identity.view(-1, *shape)).flatten(1)
 
     def _phases(self, windows: Tensor) -> Tensor:
-        """A kernel with one output channel for each input channel and each place within a stride."""
+        """A kernel with an output channel for each input channel and each place in a stride."""
         (sy, sx), (kh, kw) = self.stride, self.field(1, 1)
         kernel = self._matrix(windows[:, :1, :1]).view(windows.shape[3], kh, kw, -1)
         kernel = F.pad(kernel, (0, 0, 0, -kw % sx, 0, -kh % sy))

@@ -6,8 +6,8 @@ import torch
 
 from boundprop.domains import Bound, Boxes, Crown, Graph, Request
 from boundprop.domains.backward import Substitution
-from boundprop.domains.domain import Margins
 from boundprop.domains.dual.mixture import best_weights, mixed
+from boundprop.domains.margins import Margins
 from boundprop.domains.rows import Rows
 from boundprop.specs.properties import Clauses
 

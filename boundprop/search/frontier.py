@@ -53,15 +53,17 @@ class Subproblems:
             if len(part) == len(self):
                 return self
         state = {key: value[part] for key, value in self.state.items()}
-        return Subproblems(*(column[part] for column in self._columns), state)
+        index, lower, upper, open_, bound = (column[part] for column in self._columns)
+        return Subproblems(index, lower, upper, open_, bound, state)
 
     @classmethod
     def joined(cls, parts: Sequence["Subproblems"]) -> "Subproblems":
         if len(parts) == 1:
             return parts[0]
-        columns = map(torch.cat, zip(*(part._columns for part in parts), strict=True))
+        columns = zip(*(part._columns for part in parts), strict=True)
+        index, lower, upper, open_, bound = map(torch.cat, columns)
         state = {key: torch.cat([part.state[key] for part in parts]) for key in parts[0].state}
-        return cls(*columns, state)  # type: ignore[call-arg]
+        return cls(index, lower, upper, open_, bound, state)
 
     @property
     def _columns(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from boundprop import clock
-from boundprop.results import Counterexample
+from boundprop.results import Counterexample, Guarantee, Ranges, Result, Results, Status
 from boundprop.search.atlas import Atlas, Kind
 from boundprop.search.frontier import Subproblems
 from boundprop.specs.task import Task
 
 _TIMEOUT = "time ran out: raise the timeout, or narrow the set"
+_BROKEN = "the model breaks the property on a member of the set"
 
 
 class Ledger:
@@ -31,6 +32,8 @@ class Ledger:
         self.margin = torch.full_like(self.seconds, math.inf)
         self.stopped = torch.zeros_like(self.pending, dtype=torch.bool)
         self.atlas, self._fresh = Atlas(task.pipeline), False
+        self.misclassified = torch.zeros_like(self.stopped)
+        self.ranges: dict[int, Ranges] = {}
         self.reasons: dict[int, str] = {}
         self.counterexamples: dict[int, Counterexample] = {}
 
@@ -67,7 +70,7 @@ class Ledger:
         self.atlas.record(kind, subproblems.boxes)
 
     def explain(self, index: Tensor, reason: str) -> None:
-        """Say why these inputs' queries are unknown, should they end so. The first reason stands."""
+        """Say why these inputs' queries would be unknown. The first reason stands."""
         for query in self.query[index].unique().tolist():
             self.reasons.setdefault(query, reason)
 
@@ -77,8 +80,10 @@ class Ledger:
         self._fresh |= len(index) > 0
 
     def stop_the_late(self) -> Tensor | None:
-        """Stop the queries whose time is up. If any query stopped since the last call, give a mask
-        of all stopped inputs."""
+        """Stop the queries whose time is up.
+
+        If any query has stopped since the last call, this returns a mask of all stopped inputs.
+        """
         late = (self.seconds >= self.timeout) & ~self.stopped & (self.pending > 0)
         if late.any():
             index = late[self.query].nonzero()[:, 0]
@@ -86,3 +91,25 @@ class Ledger:
             self.stop(index)
         fresh, self._fresh = self._fresh, False
         return self.stopped[self.query] if fresh else None
+
+    def chart(self, index: Tensor) -> None:
+        """After a wave, keep the ranges of each unproved query that is one input."""
+        query = self.query[index]
+        wanted = index[(self.pending[query] > 0) & (query.bincount()[query] == 1)]
+        for n, ranges in self.atlas.close(wanted.tolist()).items():
+            self.ranges[int(self.query[n])] = ranges
+
+    def results(self, guarantee: Guarantee) -> Results:
+        columns = self.pending, self.margin, self.seconds, self.misclassified, self.boxes
+        results = []
+        for query, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+            pending, margin, seconds, misclassified, boxes = row
+            if (found := self.counterexamples.get(query)) is not None:
+                status, reason = Status.FALSIFIED, _BROKEN
+            elif pending == 0 and margin > 0:
+                status, reason = Status.VERIFIED, f"proved on {boxes} subproblem{'s' * (boxes > 1)}"
+            else:
+                status, reason = Status.UNKNOWN, self.reasons[query]
+            details = misclassified, boxes, guarantee, self.ranges.get(query)
+            results.append(Result(status, margin, found, reason, seconds, *details))
+        return Results(results)

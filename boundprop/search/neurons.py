@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boundprop.domains import Bound, Boxes, Crown, Graph, Request, State
-from boundprop.domains.domain import Margins
 from boundprop.domains.dual import Core, Objective, ascend, certify
+from boundprop.domains.margins import Margins
 from boundprop.rounding import Precision
 from boundprop.search.branching import Cuts, next_cuts
 from boundprop.search.evidence import Evidence

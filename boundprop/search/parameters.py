@@ -2,7 +2,7 @@
 
 A bound's distance from the truth falls about quadratically with the width of a box. So one failed
 bound says how many pieces will probably do, and the box is cut into that many at once.
-Cuts halve, which puts the centre of a symmetric range on a face: a warp has its sharpest kink there.
+Cuts halve, which puts the centre of a symmetric range on a face: a warp's sharpest kink is there.
 """
 
 import math
@@ -20,7 +20,7 @@ from boundprop.specs.pipeline import Pipeline
 
 _FIRST_HALVINGS = 8  # of the whole range, towards the steps' grain
 _HALVINGS = 3  # of a box that failed
-_GRAIN = 0.8  # the share of a step's grain at which halving stops
+_GRAINS = 1.2  # the diagonal of a box, in its steps' grains, at which that halving stops
 _OPTIMISM = 1.5  # too few pieces cost one more round; too many are wasted for good
 _FINEST = 2.0**-44  # the relative width at which a box is as good as a point
 
@@ -48,7 +48,7 @@ class ParameterSplits(Splitter):
         width = self._width(roots) / torch.cat(grains)[self.axes]
         pieces = torch.ones_like(width, dtype=torch.long)
         for _ in range(_FIRST_HALVINGS):
-            _halve_widest(pieces, width, (width / pieces).amax(1) > _GRAIN)
+            _halve_widest(pieces, width, (width / pieces).norm(dim=1) > _GRAINS)
         return self._cut(roots, pieces, torch.zeros_like(pieces, dtype=torch.bool))
 
     def narrowed(self, evidence: Evidence, level: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +109,7 @@ class ParameterSplits(Splitter):
         return self._width(parents) > _FINEST * (self.whole[parents.index] + size)
 
     def _blame(self, evidence: Evidence) -> Tensor:
-        """B x d, summing to 1: each axis's share in the enclosures' width and in the bound's gap."""
+        """B x d, summing to 1: each axis's share in the enclosures' width and the bound's gap."""
         sweep, parents = evidence.bound.sweep, evidence.parents
         width = self._width(parents)
         blame = 0.05 * normalized(width / self.whole[parents.index])

@@ -1,4 +1,4 @@
-"""The choice of number formats: the cheapest whose rounding is small beside what is to be proved."""
+"""The choice of number formats: the cheapest whose rounding is small beside the margin."""
 
 import math
 from contextlib import suppress
@@ -29,7 +29,7 @@ class Precisions:
         self._cost = images.new_full((len(self.levels), len(images)), math.nan)
 
     def suitable(self, index: Tensor, scale: Tensor, least: int) -> Tensor:
-        """For subproblems of the inputs `index`, the level at which to resolve margins of `scale`."""
+        """For subproblems of the inputs `index`, the level that resolves margins of `scale`."""
         chosen = torch.full_like(index, least)
         for level in range(least, len(self.levels) - 1):
             here = (chosen == level).nonzero()[:, 0]

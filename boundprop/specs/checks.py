@@ -12,9 +12,9 @@ from boundprop.errors import SpecError
 
 
 def finite(name: str, value: Any) -> Tensor:
-    """`value` as a float64 tensor with no NaN or infinity."""
+    """`value` as a new float64 tensor, with no NaN or infinity."""
     try:
-        tensor = value.double() if isinstance(value, Tensor) else _copied(value)
+        tensor = _copied(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SpecError(f"{name} must be a number or an array of numbers, not {value!r}") from error
     if tensor.numel() and not math.isfinite(tensor.detach().abs().max()):
@@ -25,6 +25,8 @@ def finite(name: str, value: Any) -> Tensor:
 
 
 def _copied(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     if isinstance(value, str | bytes) or value is None:
         raise TypeError
     return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))

@@ -77,7 +77,7 @@ class Spec:
 
 
 def _checked_images(images: Any, clip: tuple[float, float] | None) -> Tensor:
-    tensor = checks.finite("images", images).clone(memory_format=torch.contiguous_format)
+    tensor = checks.finite("images", images)
     if tensor.ndim < 2 or not tensor.numel():
         raise SpecError(
             f"images must be a batch, N x C x H x W, not of shape {tuple(tensor.shape)}"

@@ -20,9 +20,8 @@ from boundprop.domains.dual.lagrangian import Proposal
 from boundprop.domains.dual.mixture import mixed
 from boundprop.domains.dual.passes import Group
 from boundprop.domains.rows import Rows
-from boundprop.domains.sweep import total
 from boundprop.layers import Activation
-from boundprop.rounding import floor, gamma, proved
+from boundprop.rounding import floor, gamma, proved, total
 
 
 class Certified(NamedTuple):

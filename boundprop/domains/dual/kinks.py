@@ -21,9 +21,9 @@ from torch import Tensor
 from boundprop.domains.backward import Substitution
 from boundprop.domains.dual.passes import Group
 from boundprop.domains.dual.quadratic import RANK, Balls
-from boundprop.domains.sweep import Sweep, total
+from boundprop.domains.sweep import Sweep
 from boundprop.regions import Cell
-from boundprop.rounding import floor, gamma
+from boundprop.rounding import floor, gamma, total
 
 _ROW_ENTRIES = 2**20
 

@@ -1,0 +1,115 @@
+"""Bounds on a property's rows, from one forward pass and substitutions over it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from boundprop.domains.backward import Substitution
+from boundprop.domains.dual import Core
+from boundprop.domains.rows import Packing, Rows
+from boundprop.domains.sweep import Sweep
+from boundprop.rounding import gamma, proved, total
+from boundprop.specs.properties import Clauses
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """For B subproblems and R = C K rows: row >= lower, and >= offset + coefficients (t - t0).
+
+    Attributes:
+        lower: B x R. Sound, and never NaN.
+        centre, reach: Each row's value at the centre of the output's enclosure, which is only an
+            estimate, and how far the row can be from that.
+        points: B x P. Worth trying as counterexamples, in place of the corners that the
+            coefficients suggest. NaN stands for none.
+        core: That of the last subproblem whose slopes were optimised.
+        skipped: B x C. The clauses that haste passed over.
+    """
+
+    lower: Tensor
+    offset: Tensor
+    coefficients: Tensor | None
+    centre: Tensor
+    sweep: Sweep
+    points: Tensor | None = None
+    core: Core | None = None
+    reach: Tensor | float = math.inf
+    skipped: Tensor | None = None
+
+    @property
+    def ceiling(self) -> Tensor:
+        """Each row's largest value over the output's enclosure, up to rounding."""
+        return self.centre + self.reach
+
+    @property
+    def centres(self) -> Tensor:
+        """t0: B x P, in float64."""
+        return torch.cat([cell.centre for cell in self.sweep.cells], 1).double()
+
+
+class Margins:
+    """The property's rows over a sweep's output, and their values at its centre."""
+
+    def __init__(self, sweep: Sweep, clauses: Clauses) -> None:
+        self.sweep, output = sweep, sweep.extents[sweep.graph.output]
+        self.clause_size = clauses.bias.shape[2]
+        weight, bias = clauses.weight.flatten(1, 2), clauses.bias.flatten(1)
+        self.rows = weight.to(sweep.dtype)
+        self.centre = (weight @ output.centre.double()[..., None])[..., 0] + bias
+
+        # The rows' own rounding, to float64 and then to the working format, and that of the sum.
+        exact = gamma(weight.shape[2] + 4, torch.float64)
+        size = (output.size.double() * exact)[..., None]
+        deviation = output.deviation.double()[..., None]
+        room = weight.abs() @ (size + deviation * exact)
+        room = room + 2 * (weight - self.rows).abs() @ deviation
+        self.reach = (weight.abs() @ deviation)[..., 0]
+        self.base = self.centre - room[..., 0] - bias.abs() * exact
+
+    def bound(self, substitution: Substitution) -> Bound:
+        graph = self.sweep.graph
+        found = substitution({graph.output: Rows(self.rows, graph.nodes[-1].shape)})
+        lower, offset = self.shifted(self.base, found.lower), self.shifted(self.base, found.offset)
+        return Bound(lower, offset, found.coefficients, self.centre, self.sweep, reach=self.reach)
+
+    def improve(
+        self, bound: Bound, substitution: Substitution, goal: Tensor | None, hasty: bool = False
+    ) -> Bound:
+        """`bound`, with the rows of every clause that is short of its goal bounded again."""
+        if goal is None:
+            again = self.bound(substitution)
+            return replace(again, lower=torch.maximum(again.lower, bound.lower))
+        short = self._shortfall(bound, goal) >= 0
+        if not hasty:
+            return self._redo(bound, substitution, short)
+        worst = self._shortfall(bound, goal).argmax(1, keepdim=True)
+        first = torch.zeros_like(short).scatter_(1, worst, True) & short
+        bound = self._redo(bound, substitution, first)
+        hopeless = (first & (self._shortfall(bound, goal) >= 0)).any(1, keepdim=True)
+        bound = self._redo(bound, substitution, short & ~first & ~hopeless)
+        return replace(bound, skipped=short & ~first & hopeless)
+
+    def _shortfall(self, bound: Bound, goal: Tensor) -> Tensor:
+        return (goal - bound.lower.unflatten(1, (-1, self.clause_size)).amax(2)).nan_to_num(-1.0)
+
+    def _redo(self, bound: Bound, substitution: Substitution, short: Tensor) -> Bound:
+        if not short.any():
+            return bound
+        packing, graph = Packing.of(short.repeat_interleave(self.clause_size, 1)), self.sweep.graph
+        at = packing.place, packing.item
+        rows = Rows(packing.pack(self.rows[at]), graph.nodes[-1].shape, packing.places)
+        found = substitution({graph.output: rows})
+        lower = self.shifted(self.base[at], packing.unpack(found.lower))
+        offset = self.shifted(self.base[at], packing.unpack(found.offset))
+        coefficients = bound.coefficients
+        if coefficients is not None and found.coefficients is not None:
+            coefficients = coefficients.index_put(at, packing.unpack(found.coefficients))
+        lower = bound.lower.index_put(at, torch.maximum(lower, bound.lower[at]))
+        offset = bound.offset.index_put(at, offset)
+        return replace(bound, lower=lower, offset=offset, coefficients=coefficients)
+
+    @staticmethod
+    def shifted(base: Tensor, deviation: Tensor) -> Tensor:
+        return proved(total([base, deviation.double()]))
