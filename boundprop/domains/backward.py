@@ -204,7 +204,7 @@ class Substitution:
         return raised(known, at, total([sign * centre, found.lower]))
 
     def neurons(self, k: int, sign: int, wanted: Tensor) -> tuple[Ends, Substituted]:
-        """Each wanted neuron of node `k` in order: its subproblem and place, and its row's bound."""
+        """Each wanted neuron of node `k`: its subproblem and place, and its row's bound."""
         node = self.sweep.graph.nodes[k]
         local = len(node.shape) == 3 and isinstance(node.layer, Conv | Scale | Add)
         items = node.shape[2] if local else node.size
