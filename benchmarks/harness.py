@@ -21,11 +21,13 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Data:
-    """A folder with `networks/` and `images/`, and a cap on the images of each row."""
+    """A folder with `networks/` and `images/`, and what applies to every row of a run."""
 
     root: Path
     limit: int | None = None
     device: str = "cpu"
+    guarantee: str = "real"
+    timeout: float = 30.0
 
     def path(self, network: str) -> Path:
         return self.root / "networks" / f"{network}.onnx"
@@ -67,7 +69,8 @@ def peak_megabytes() -> int:
 def verdicts(data: Data, network: str, change: Any, count: int = 100, **options: Any) -> Row:
     """One `verify` call after a warm-up. The counts are among the correctly classified."""
     net, (images, labels) = bp.load(data.path(network)), data.images(network, count)
-    unit = data.forward_seconds(network)
+    unit, options["guarantee"] = data.forward_seconds(network), data.guarantee
+    options["timeout"] = min(options.get("timeout", 30), data.timeout)
     bp.verify(net, bp.Spec(images[:2], labels[:2], change), **options | {"timeout": 0.3})
     results, seconds = timed(lambda: bp.verify(net, bp.Spec(images, labels, change), **options))
     counts, each = results.counts(), [1000 * result.seconds for result in results]

@@ -41,6 +41,8 @@ def main() -> None:
     parser.add_argument("--images", type=int, help="at most this many for each row")
     parser.add_argument("--rows", type=int, nargs="+", help="only these rows, counted from 0")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--guarantee", choices=("real", "float32"), default="real")
+    parser.add_argument("--timeout", type=float, default=30.0, help="caps each row's own")
     parser.add_argument("--output", type=Path, help="JSON, rewritten after each row")
     args = parser.parse_args()
 
@@ -51,9 +53,11 @@ def main() -> None:
         "machine": platform.machine(),
         "threads": torch.get_num_threads(),
         "device": args.device,
+        "guarantee": args.guarantee,
     }
+    data = Data(args.data, args.images, args.device, args.guarantee, args.timeout)
     for name, rows in tables.items():
-        for k, measure in enumerate(SUITES[name](Data(args.data, args.images, args.device))):
+        for k, measure in enumerate(SUITES[name](data)):
             if args.rows is None or k in args.rows:
                 rows.append(measure())
                 print(table(rows).splitlines()[-1], file=sys.stderr)
