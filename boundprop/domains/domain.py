@@ -201,6 +201,9 @@ class Crown(Domain):
     def refines(self) -> bool:
         return self.intermediate == "crown"
 
+    def chunk(self, graph: Graph, precision: Precision) -> int:
+        return 1 if self.steps else super().chunk(graph, precision)
+
     def bound(self, graph: Graph, boxes: Boxes, clauses: Clauses, request: Request) -> Bound:
         if not self.steps:
             return super().bound(graph, boxes, clauses, request)

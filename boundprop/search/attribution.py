@@ -2,7 +2,7 @@
 
 A neuron's relaxation costs the bound its gap times its coefficient. That cost is shared among the
 parameters as they share the neuron's range. Both come from the network with every activation
-replaced by its chord, at the price of d + 1 passes. On a deep network that is cheap beside the bound.
+replaced by its chord, at the price of d + 1 passes. That is cheap beside back-substitution.
 """
 
 import torch

@@ -4,7 +4,6 @@ A neuron's relaxation costs the bound about its coefficient times how far the re
 minimiser is from the neuron's true graph. The neuron that costs most is split.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor
 
 from boundprop.domains.dual import Core, Objective, Solution
 
-E = lambda n, d: float(os.environ.get(n, d))
 # The minimiser is only an estimate, and moves after the split. So the worst case counts a little.
-_WORST_CASE = 0.2
+_WORST_CASE = 0.02
 # A curved neuron is not split once its range is this share of the root's.
 _FINEST = 2.0**-12
 
@@ -49,11 +47,7 @@ def next_cuts(core: Core, objective: Objective, solution: Solution) -> Cuts:
         points[:, span] = point
         miss[:, span] = (layer(found.z[:, span]) - found.y[:, span]).abs()
     gap = core.gaps(lower, upper)
-    score = found.a.abs() * (torch.minimum(miss, 2 * gap) + E("G", _WORST_CASE) * gap)
-    if E("MODE", 0) == 1:
-        score = gap * ((-found.a).relu() + E("G", 0.2) * found.a.relu())
-    if E("MODE", 0) == 2:
-        score = miss * found.a.abs() + E("G", 0.2) * gap * (-found.a).relu()
+    score = found.a.abs() * (torch.minimum(miss, 2 * gap) + _WORST_CASE * gap)
     inside = (lower < points) & (points < upper)
     score, neuron = score.nan_to_num(0.0).masked_fill(~inside, -1.0).max(1)
     return Cuts(neuron.masked_fill(score < 0, -1), points.gather(1, neuron[:, None])[:, 0])

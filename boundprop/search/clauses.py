@@ -14,7 +14,7 @@ from boundprop.specs.properties import Clauses
 
 @dataclass(frozen=True)
 class Mixing(Crown):
-    """In each clause that falls short, the worst row gives its place to a convex combination of all.
+    """In each clause that falls short, a convex combination of the rows replaces the worst.
 
     The clause's largest row exceeds the combination, so a search may read it as one of the rows.
     """

@@ -70,7 +70,7 @@ def solved(core: Core, objective: Objective) -> Leaf | None:
 def _minimax(
     core: Core, coefficients: Tensor, constants: Tensor, rows: int
 ) -> tuple[Tensor, Tensor] | None:
-    """The minimiser, and each constraint's dual. Parameters are scaled to [-1, 1] for the solver."""
+    """The minimiser, and each constraint's dual. The solver sees parameters in [-1, 1]."""
     centre = torch.cat([cell.centre[0] for cell in core.cells]).double()
     radius = torch.cat([cell.radius[0] for cell in core.cells]).double()
     coefficients, parameters, cuts = coefficients * radius, len(radius), len(constants) - rows

@@ -1,8 +1,8 @@
 """Splits of neurons (beta-CROWN).
 
 A root's forward pass and intermediate bounds are computed once. Its subproblems share that record,
-each prove one clause, and differ only in the ranges of the root's unstable neurons. A split cuts one
-range in two, and reaches the bound through that neuron's lines and its multiplier.
+each prove one clause, and differ only in the ranges of the root's unstable neurons. A split cuts
+one range in two, and reaches the bound through that neuron's lines and its multiplier.
 """
 
 import math
@@ -23,7 +23,7 @@ from boundprop.search.leaves import solved
 from boundprop.search.plan import Splitter
 from boundprop.specs.properties import Clauses
 
-# A clause's first subproblem has no parent's dual to start from, and takes this many times the steps.
+# A clause's first subproblem has no parent's dual to start from, so its steps are multiplied.
 _FIRST_STEPS = 4
 _CHUNK = 128
 # Of a chunk's minimisers, only those of the leaves and of the lowest bounds are probed.
@@ -38,7 +38,7 @@ class Root:
         self._precise: Core | None = None
 
     def precise(self, boxes: Boxes, clauses: Clauses, request: Request) -> Core:
-        """The same neurons in float64, for leaves: they cannot be split to make room for rounding."""
+        """The same neurons in float64, for leaves: no split can make room for their rounding."""
         if self._precise is None:
             precision = replace(request.precision, dtype=torch.float64, centre=torch.float64)
             request = replace(request, precision=precision, state=self._ranges, goal=None)

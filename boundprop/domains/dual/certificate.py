@@ -77,7 +77,7 @@ def certify(core: Core, objective: Objective, proposal: Proposal) -> Certified:
 def _left_out(
     core: Core, objective: Objective, group: Group, a: Tensor, nu: Tensor, hinges: Hinges | None
 ) -> Tensor:
-    """A lower bound on the group's sum of a (y - its centre) - nu (z - its centre) + push z + hinge."""
+    """A lower bound on the group's sum of a (y - centre) - nu (z - centre) + push z + hinge."""
     sweep, span = core.sweep, group.span
 
     def own(x: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def _left_out(
         rising, falling = hinges.rising[:, span].double(), hinges.falling[:, span].double()
         kink = core.kinks.point[span].double()
         middle = kink.clamp(lower, upper)
-        # Each arm of the hinge is below it everywhere, so it does not matter where they change over.
+        # Each arm of the hinge is below it everywhere, so they may change over anywhere.
         before = _least(group.layer, a, pull + falling, lower, middle) + falling * kink
         after = _least(group.layer, a, pull - rising, middle, upper) - rising * kink
         least = torch.minimum(before, after)

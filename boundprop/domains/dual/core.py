@@ -99,12 +99,6 @@ class Core:
             return None
         return Kinks.of(self.sweep, self.part.start, groups)
 
-    def gathered(self, tensors: list[Tensor]) -> Tensor:
-        """The first groups' entries of one of the sweep's tensors for each: 1 x W."""
-        pairs = zip(self.groups, tensors, strict=False)
-        parts = [x[self.part].flatten(1)[:, group.index] for group, x in pairs]
-        return torch.cat([self.sweep.cells[0].radius[:1, :0], *parts], 1)
-
     def narrow(self, group: Group, neurons: Tensor, lower: Tensor, upper: Tensor) -> None:
         """Meet the ranges of some of a group with new ones, in the sweep as well."""
         at = torch.full_like(neurons, self.part.start), group.index[neurons - group.span.start]
@@ -124,10 +118,6 @@ class Core:
         """Roughly, the multiply-adds that take as long as one objective's pass of an ascent."""
         joint = _FORM_COST * self.kinks.forms.numel() if self.kinks else 0
         return self.passes.cost + _NEURON_COST * self.size + joint + 1
-
-    def _ranges(self) -> tuple[Tensor, Tensor]:
-        ranges = [self.sweep.ranges[group.node] for group in self.groups]
-        return self.gathered([x for x, _ in ranges]), self.gathered([x for _, x in ranges])
 
     def within(self, width: int) -> list[Group]:
         return [group for group in self.groups if group.span.stop <= width]
@@ -153,3 +143,11 @@ class Core:
                 (point,) = torch.autograd.grad(cell.minimize(rows[None]).sum(), rows)
             points.append(point.nan_to_num(0.0, 0.0, 0.0))
         return torch.cat(points, 1) if len(points) > 1 else points[0]
+
+    def _ranges(self) -> tuple[Tensor, Tensor]:
+        lower = upper = self.sweep.cells[0].radius[:1, :0]
+        for group in self.groups:
+            low, high = (x[self.part].flatten(1) for x in self.sweep.ranges[group.node])
+            lower = torch.cat([lower, low[:, group.index]], 1)
+            upper = torch.cat([upper, high[:, group.index]], 1)
+        return lower, upper

@@ -53,7 +53,7 @@ class Joint(Lagrangian):
         return below, above
 
     def _iterate(self, point: Dual, coefficients: Tensor, a: Tensor, times: int) -> Hinges:
-        """Turn the vectors towards the worst case. `seen` follows them: L x and H x, side by side."""
+        """Turn the vectors towards the worst case. `seen` follows them, as L x beside H x."""
         share, vectors = point["share"], point["vectors"]
         weight = (a[self.own] * self.bend).clamp_max_(0).neg_().mul_(point["mix"])
         falling = weight * share
@@ -73,7 +73,7 @@ class Joint(Lagrangian):
         return Hinges(rising, falling, vectors)
 
     def _hinged(self, share: Tensor) -> tuple[Tensor, Tensor]:
-        """The vector that stands for each neuron's v x, over its weight, and that vector's length."""
+        """The vector that stands for each neuron's v x over its weight, and its length."""
         assert self.seen is not None
         low, high = self.seen.chunk(2, 2)
         v = high.lerp(low, share[:, None])

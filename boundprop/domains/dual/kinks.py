@@ -1,9 +1,9 @@
 """A joint relaxation of all the kinks that a bound meets from their hollow side.
 
-A chord charges each neuron its worst case, as if the parameters could drive every neuron to an end of
-its range at once. They cannot. Write x for the parameters, scaled to the unit
-box or ball, with a leading 1. Back-substitution gives affine forms L x <= z - kink <= H x. So with
-k, l >= 0, and any tau > 0,
+A chord charges each neuron its worst case, as if the parameters could drive every neuron to an end
+of its range at once. They cannot. Write x for the parameters, scaled to the unit box or ball, with
+a leading 1. Back-substitution gives affine forms L x <= z - kink <= H x. So with k, l >= 0, and any
+tau > 0,
 
     max(k (z - kink), l (kink - z)) <= max(k H x, -l L x) = (k H - l L) x / 2 + |v x| / 2,
     |v x| <= tau / 2 + (v x)^2 / (2 tau),    where v = k H + l L.
@@ -29,7 +29,7 @@ _ROW_ENTRIES = 2**20
 
 
 class Hinges(NamedTuple):
-    """For B objectives: the slopes k and l of each neuron, B x J, and B x rank x (1 + P) vectors."""
+    """The slopes k and l of each neuron, B x J, and the vectors for x, B x rank x (1 + P)."""
 
     rising: Tensor
     falling: Tensor
@@ -81,7 +81,7 @@ class Kinks:
         return self.balls.normalized(vectors.to(self.radius)).expand(count, -1, -1)
 
     def minimize(self, coefficients: Tensor, hinges: Hinges) -> Tensor:
-        """A sound lower bound on coefficients (t - t0) - sum(max(k H x, -l L x)), for B x P of them."""
+        """B sound lower bounds on coefficients (t - t0) - sum(max(k H x, -l L x))."""
         rising, falling, vectors = (x.double() for x in hinges)
         low, high = self.forms
         linear = F.pad(coefficients.double() * self.radius, (1, 0))

@@ -57,7 +57,7 @@ class Lagrangian:
         self.curved = not all(group.layer.piecewise_linear for group in self.groups)
         self._turn(None)
 
-        # The S cut ends of each objective: side (z - wall) <= 0 for its neuron. Padding has no side.
+        # Each objective's S cut ends: side (z - wall) <= 0 for its neuron. Padding has no side.
         lower, upper = (x.expand(len(objective), -1) for x in (objective.lower, objective.upper))
         width = objective.width
         cut = torch.cat([lower > core.lower[:, :width], upper < core.upper[:, :width]], 1)
@@ -163,7 +163,7 @@ class Lagrangian:
         return lines
 
     def _turn(self, alpha: Tensor | None) -> None:
-        """Write the lines as `lines` + alpha `turns`: exactly about a kink, or else near `alpha`."""
+        """Write the lines as `lines` + alpha `turns`: exactly at a kink, else near `alpha`."""
         first, last = torch.zeros_like(self.objective.lower), torch.ones_like(self.objective.lower)
         if alpha is not None:
             first, last = (alpha - _NEARBY).clamp_min(0), (alpha + _NEARBY).clamp_max(1)

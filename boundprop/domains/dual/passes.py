@@ -14,14 +14,14 @@ from torch import Tensor
 from boundprop.domains.sweep import Lines, Sweep
 from boundprop.layers import Activation, Affine, Weighted
 
-# What a pass costs for each entry of a node, beside its products, in multiply-adds of a large matrix.
+# A pass's cost for each entry of a node, beside its products, in multiply-adds of a large matrix.
 _ENTRY_COST = 100
 # The most entries in the matrices of a condensed core, and in the rows that build them.
-_MOST_ENTRIES, _BUILDING_ENTRIES = 2**23, 2**21
+_MOST_ENTRIES, _BUILDING_ENTRIES = 2**21, 2**21
 
 
 class Group(NamedTuple):
-    """Neurons `index` of the activation `node`, which reads `source`, and their place in the core."""
+    """Neurons `index` of the activation `node`, which reads `source`, at `span` in the core."""
 
     node: int
     source: int
@@ -74,19 +74,19 @@ class ThroughGraph(Passes):
             for group in groups
         }
         steps = graph.pipeline.steps
-        owners = [k for k, step in enumerate(steps) for _ in range(step.region.size)]
-        owner = torch.tensor(owners, device=self.radius.device)
-        narrow = owner.new_tensor([step.narrow for step in steps]).bool()[owner].nonzero()[:, 0]
+        columns = torch.arange(self.radius.shape[1], device=self.radius.device)
+        own = columns.split(graph.pipeline.region.sizes)
+        narrow = [x for x, step in zip(own, steps, strict=True) if step.narrow]
 
         # Where passes begin: each such node's parameters, and its generators unless it is they.
         self.starts: dict[int, tuple[Tensor, Tensor | None]] = {}
         for k, step in graph.sources.items():
             if step is not None and not steps[step].narrow:
-                self.starts[k] = (owner == step).nonzero()[:, 0], None
+                self.starts[k] = own[step], None
         for k in graph.stops - graph.wide_stops:
             generators = sweep.forms[k].generators
             generators = generators if len(generators) == 1 else generators[part]
-            self.starts[k] = narrow, generators[0].flatten(1)
+            self.starts[k] = torch.cat([columns[:0], *narrow]), generators[0].flatten(1)
         needed = {graph.output, *(group.node for group in groups)}
         for k in reversed(range(len(graph.nodes))):
             if k in needed and k not in self.starts:

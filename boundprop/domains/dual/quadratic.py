@@ -40,7 +40,7 @@ class Balls:
         return self.normalized(self.normalized(gradient).add_(vectors, alpha=_INERTIA))
 
     def maximize(self, u: Tensor, linear: Tensor, vectors: Tensor) -> Tensor:
-        """A sound upper bound on |u x|^2 + linear x, for B x J x (1 + d) and B x (1 + d) in float64."""
+        """B sound upper bounds on |u x|^2 + linear x. In float64, u is B x J x (1 + d)."""
         seen = vectors @ u.mT
         primal = (seen * seen).sum((1, 2)) + ((vectors[..., :1] * vectors).sum(1) * linear).sum(1)
         with torch.no_grad():
@@ -95,7 +95,7 @@ def _best_scale(s: Tensor, pull: Tensor, trace: Tensor) -> tuple[Tensor, Tensor]
     scale = scales.gather(1, costs.argmin(1, keepdim=True))
     point = (pull + ((along / (scale - values))[:, None] @ axes)[:, 0]) / (2 * scale)
 
-    # The eigenvectors are only a hint: scale - gram is a square, but for a residual that is charged.
+    # The eigenvectors are only a hint: scale - gram is a square, but for a charged residual.
     factor = basis * (scale - values).relu().sqrt()[:, None]
     residual = (scale.expand_as(values).diag_embed() - gram - factor @ factor.mT).abs().sum((1, 2))
     size = (s * s).sum((1, 2)) + (factor * factor).sum((1, 2)) + scale[:, 0] + residual
