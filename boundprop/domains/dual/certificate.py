@@ -44,14 +44,14 @@ def certify(core: Core, objective: Objective, proposal: Proposal) -> Certified:
     values = {} if rows is None else {graph.output: rows}
     for group in groups:
         before = values.get(group.source, nu.new_zeros(count, graph.nodes[group.source].size))
-        values[group.source] = before.index_add(1, group.index, nu[:, group.span])
+        values[group.source] = before.index_add(1, group.neurons, nu[:, group.span])
     start = {
         k: Rows(x.view(1, count, *graph.nodes[k].shape), graph.nodes[k].shape, owner)
         for k, x in values.items()
     }
 
     seen = {group.node: torch.zeros_like(nu[:, group.span]) for group in groups}
-    indices = {group.node: group.index for group in groups}
+    indices = {group.node: group.neurons for group in groups}
 
     def watch(k: int, rows: Rows) -> None:
         if k in indices:
@@ -81,7 +81,7 @@ def _left_out(
     sweep, span = core.sweep, group.span
 
     def own(x: Tensor) -> Tensor:
-        return x[core.part].flatten()[group.index].double()
+        return x[core.part].flatten()[group.neurons].double()
 
     a, nu = a.double(), nu[:, span].double()
     lower, upper = objective.lower[:, span].double(), objective.upper[:, span].double()
@@ -104,11 +104,11 @@ def _left_out(
     sums = least.sum(1) + nu @ own(z.centre) - a @ own(y.centre)
     size = (least.abs() + 4 * size).sum(1) + nu.abs() @ own(z.centre).abs()
     size = size + a.abs() @ own(y.centre).abs()
-    room = gamma(len(group.index) + 16, torch.float64) * size + floor(sweep.dtype)
+    room = gamma(len(group.neurons) + 16, torch.float64) * size + floor(sweep.dtype)
     # Activations that share an input have their multipliers added up in the sweep's format.
     room = room + gamma(len(core.groups), sweep.dtype) * (nu.abs() @ own(z.deviation))
     if (stray := sweep.stray(group.node)) is not None:
-        room = room + a.abs() @ own(stray) * (1 + gamma(len(group.index), torch.float64))
+        room = room + a.abs() @ own(stray) * (1 + gamma(len(group.neurons), torch.float64))
     return sums - room
 
 

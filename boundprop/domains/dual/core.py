@@ -69,7 +69,7 @@ class Core:
         self.sweep, self.part, graph = sweep, slice(b, b + 1), sweep.graph
         self.groups: list[Group] = []
         self.lines: dict[int, Lines] = {}
-        known = {group.node: group.index for group in like.groups} if like else {}
+        known = {group.node: group.neurons for group in like.groups} if like else {}
         self.size = 0
         for k in graph.activations:
             node, (lower, upper) = graph.nodes[k], (end[self.part] for end in sweep.ranges[k])
@@ -101,7 +101,7 @@ class Core:
 
     def narrow(self, group: Group, neurons: Tensor, lower: Tensor, upper: Tensor) -> None:
         """Meet the ranges of some of a group with new ones, in the sweep as well."""
-        at = torch.full_like(neurons, self.part.start), group.index[neurons - group.span.start]
+        at = torch.full_like(neurons, self.part.start), group.neurons[neurons - group.span.start]
         ends = lower.maximum(self.lower[0, neurons]), upper.minimum(self.upper[0, neurons])
         pairs = zip(self.sweep.ranges[group.node], ends, strict=True)
         lower, upper = (old.flatten(1).index_put(at, new).view_as(old) for old, new in pairs)
@@ -148,6 +148,6 @@ class Core:
         lower = upper = self.sweep.cells[0].radius[:1, :0]
         for group in self.groups:
             low, high = (x[self.part].flatten(1) for x in self.sweep.ranges[group.node])
-            lower = torch.cat([lower, low[:, group.index]], 1)
-            upper = torch.cat([upper, high[:, group.index]], 1)
+            lower = torch.cat([lower, low[:, group.neurons]], 1)
+            upper = torch.cat([upper, high[:, group.neurons]], 1)
         return lower, upper

@@ -62,7 +62,7 @@ class Kinks:
         radius = torch.cat([cell.radius[0] for cell in cells])
         columns = zip(*(_described(sweep, b, group, radius) for group in groups), strict=True)
         point, value, left, bend, low, high = map(torch.cat, columns)
-        numbers = [groups[0].index.new_zeros(1)]
+        numbers = [groups[0].neurons.new_zeros(1)]
         for cell in cells:
             numbers.append(numbers[-1].max() + 1 + _balls(cell))
         balls = Balls(torch.cat(numbers), int(numbers[-1].max()) + 1)
@@ -105,7 +105,7 @@ class Kinks:
 def _described(sweep: Sweep, b: int, group: Group, radius: Tensor) -> tuple[Tensor, ...]:
     """The columns of `Kinks` for one group."""
     layer, ranges = group.layer, sweep.ranges[group.node]
-    lower, upper = (end[b].flatten()[group.index].detach() for end in ranges)
+    lower, upper = (end[b].flatten()[group.neurons].detach() for end in ranges)
     point, crossed = torch.zeros_like(lower), torch.zeros_like(lower)
     for kink in layer.breakpoints if layer.piecewise_linear else ():
         inside = (lower < kink) & (kink < upper)
@@ -114,9 +114,9 @@ def _described(sweep: Sweep, b: int, group: Group, radius: Tensor) -> tuple[Tens
     bend = torch.where(crossed == 1, layer.chord(point, upper).detach() - left, 0.0)
 
     wanted = torch.zeros_like(ranges[0], dtype=torch.bool).flatten(1)
-    wanted[b, group.index] = True
+    wanted[b, group.neurons] = True
     back = Substitution(sweep, sweep.graph.stops - sweep.graph.wide_stops, _ROW_ENTRIES, keep=True)
-    centre = sweep.extents[group.source].centre[b].flatten()[group.index].double()
+    centre = sweep.extents[group.source].centre[b].flatten()[group.neurons].double()
     forms = []
     for sign in (1, -1):
         _, found = back.neurons(group.source, sign, wanted)

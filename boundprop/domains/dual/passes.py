@@ -21,11 +21,11 @@ _MOST_ENTRIES, _BUILDING_ENTRIES = 2**21, 2**21
 
 
 class Group(NamedTuple):
-    """Neurons `index` of the activation `node`, which reads `source`, at `span` in the core."""
+    """Some `neurons` of the activation `node`, which reads `source`, at `span` in the core."""
 
     node: int
     source: int
-    index: Tensor
+    neurons: Tensor
     span: slice
     layer: Activation
 
@@ -68,7 +68,7 @@ class ThroughGraph(Passes):
         self.radius = torch.cat([cell.radius[part] for cell in sweep.cells], 1)
         self.centres = {
             group.node: [
-                sweep.extents[k].centre[part].flatten(1)[:, group.index].to(sweep.dtype)
+                sweep.extents[k].centre[part].flatten(1)[:, group.neurons].to(sweep.dtype)
                 for k in (group.source, group.node)
             ]
             for group in groups
@@ -115,7 +115,7 @@ class ThroughGraph(Passes):
             else:
                 parts = ((a * self.lines[k].slope).contiguous(),)
                 if group := crossed.get(k):
-                    index = group.index.expand(count, -1)
+                    index = group.neurons.expand(count, -1)
                     entries = cross(group.span, a.flatten(1).gather(1, index))
                     parts[0].view(count, -1).scatter_(1, index, entries)
             for i, part in zip(nodes[k].inputs, parts, strict=True):
@@ -139,7 +139,7 @@ class ThroughGraph(Passes):
                 lines = self.lines[k]
                 values[k] = torch.addcmul(lines.offset, lines.slope, inputs[0]).contiguous()
                 if group := self.group_at.get(k):
-                    index, (before, after) = group.index.expand(count, -1), self.centres[k]
+                    index, (before, after) = group.neurons.expand(count, -1), self.centres[k]
                     y = cross(group.span, inputs[0].flatten(1).gather(1, index).add_(before))
                     values[k].view(count, -1).scatter_(1, index, y - after)
             values = {i: x for i, x in values.items() if self.graph.last_use.get(i) != k}
@@ -147,7 +147,7 @@ class ThroughGraph(Passes):
 
     def condensed(self) -> Passes:
         parameters = self.radius.shape[1]
-        entries = sum(len(group.index) * (parameters + group.span.start) for group in self.groups)
+        entries = sum(len(group.neurons) * (parameters + group.span.start) for group in self.groups)
         return Condensed(self) if entries <= min(self.cost, _MOST_ENTRIES) else self
 
 
