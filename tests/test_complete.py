@@ -58,12 +58,12 @@ ONE, EITHER = [[1.0, -1.0, 0.0]], [[1.0, -1.0, 0.0], [-1.0, 1.0, 0.2]]
     ("kind", "inputs", "rows"),
     [
         ("relu", 5, EITHER),
-        ("relu", 8, ONE),
-        ("relu", 8, EITHER),
+        ("relu", 14, ONE),
+        ("relu", 14, EITHER),
         ("relu", 80, ONE),
-        ("prelu", 8, ONE),
+        ("prelu", 14, ONE),
         ("prelu", 80, EITHER),
-        ("clamp", 8, EITHER),
+        ("clamp", 14, EITHER),
         ("residual", 80, ONE),
     ],
 )
@@ -83,7 +83,7 @@ def test_the_search_agrees_with_the_milp_on_both_sides_of_the_minimum(kind, inpu
 
 
 def test_a_leaf_resolves_margins_below_float32():
-    net, x, box = network("relu", 8).double(), torch.rand(1, 8).double(), bp.Linf(0.5)
+    net, x, box = network("relu", 14).double(), torch.rand(1, 14).double(), bp.Linf(0.5)
     worst = minima(net, above(x, box, ONE, 0.0)).inputs
     least = float(net(worst).detach()[0] @ torch.tensor(ONE[0]).double())
     assert bp.verify(net, above(x, box, ONE, least - 1e-9), attack=False)[0].status == "verified"
@@ -92,7 +92,7 @@ def test_a_leaf_resolves_margins_below_float32():
 
 @pytest.mark.parametrize(
     ("kind", "inputs", "ball"),
-    [("relu", 8, bp.L2(1.0)), ("relu", 8, bp.L1(1.5)), ("tanh", 80, bp.Linf(0.05))],
+    [("relu", 14, bp.L2(1.0)), ("relu", 14, bp.L1(1.5)), ("tanh", 80, bp.Linf(0.05))],
 )
 def test_round_sets_and_curved_neurons_close_in_on_the_attack(kind, inputs, ball):
     net, x = network(kind, inputs), torch.rand(1, inputs)
@@ -106,6 +106,19 @@ def test_round_sets_and_curved_neurons_close_in_on_the_attack(kind, inputs, ball
         bp.verify(net, above(x, ball, ONE, least + rough / 4), attack=False)[0].status == "verified"
     )
     assert bp.verify(net, above(x, ball, ONE, least + 1e-4))[0].status == "falsified"
+
+
+@torch.no_grad()
+def test_a_mixture_of_rows_proves_a_clause_that_no_row_does():
+    net, x = nn.Linear(2, 2).eval(), torch.zeros(1, 2)
+    net.weight.copy_(torch.tensor([[1.0, 1.0], [-2.0, -2.0]]))
+    net.bias.fill_(0.3)
+    either = bp.Linear([[([1.0, 0.0], 0.0), ([0.0, 1.0], 0.0)]])
+    spec = bp.Spec(x, None, bp.Linf(1.0), either, clip=None)
+    assert (bp.bounds(net, spec).lower < 0).all()
+    (result,) = bp.verify(net, spec, attack=False)
+    assert (result.status, result.boxes) == ("verified", 1)
+    assert result.margin <= 0.3 + 1e-7
 
 
 def rooted(net, spec):

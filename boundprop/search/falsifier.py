@@ -12,6 +12,10 @@ from boundprop.specs.task import Task
 
 # An input is attacked again each time that its count of boxes has grown by this factor.
 _BACKOFF = 8
+# With few parameters, an input that has taken some seconds gets a share more for random points.
+_SCATTER_PARAMETERS, _SCATTER_AFTER, _SCATTER_SHARE, _SCATTER_BATCH = 12, 0.2, 0.1, 4096
+# They are drawn from a set this much wider and projected, so that many land on its faces.
+_SCATTER_REACH = 1.4
 
 
 class Falsifier:
@@ -70,3 +74,17 @@ class Falsifier:
             with ledger.charging(index):
                 found = self.attack.run(self.task, index, self.worst[index], self.generator)
                 self.consider(index, *found)
+        if self.worst.shape[1] <= _SCATTER_PARAMETERS:
+            for n in index[ledger.seconds[ledger.query[index]] > _SCATTER_AFTER]:
+                self._scatter(n[None])
+
+    def _scatter(self, index: Tensor) -> None:
+        """Try random members of one input's set. Descent is blind where the margin is flat."""
+        task, ledger, query = self.task, self.ledger, self.ledger.query[index]
+        index = index.expand(_SCATTER_BATCH)[next(batches(task, _SCATTER_BATCH))]
+        region = task.pipeline.region[index]
+        middle = (region.lower + region.upper) / 2
+        end = ledger.seconds[query] * (1 + _SCATTER_SHARE)
+        while ledger.seconds[query] < end.clamp_max(ledger.timeout) and not ledger.stopped[query]:
+            with ledger.charging(index):
+                self.probe(index, middle.lerp(region.sample(self.generator), _SCATTER_REACH))
