@@ -186,6 +186,7 @@ class Crown(Domain):
     intermediate: Literal["interval", "forward", "crown"] = "crown"
     steps: int = 0
 
+    cheap_splits: ClassVar[int] = 0  # how many neurons a later stage can split cheaply
     substitutes = True
 
     def __post_init__(self) -> None:
@@ -219,7 +220,7 @@ class Crown(Domain):
             core, rows = Core(bound.sweep, b), short[b].nonzero()[:, 0]
             at = torch.full_like(rows, b), rows
             problem = margins.rows[at], margins.base[at], goal[at]
-            found = improved(core, *problem, self.steps, self.refines)
+            found = improved(core, *problem, self.steps, self.refines, self.cheap_splits)
             lower = bound.lower.index_put(at, torch.maximum(found.lower, bound.lower[at]))
             bound = replace(bound, lower=lower, core=core)
             if bound.coefficients is not None and not core.kinks:

@@ -61,6 +61,8 @@ def _opened(state: State) -> tuple[Root, dict[str, Tensor]]:
 class Rooting(Crown):
     """Bounds one root at a time, and hands down its record."""
 
+    cheap_splits = 5
+
     def chunk(self, graph: Graph, precision: Precision) -> int:
         return 1
 

@@ -19,8 +19,8 @@ from boundprop.layers import Activation
 _FEWEST = 4
 # The most entries in its forms.
 _FORM_ENTRIES = 2**17
-# The work on one neuron and on one such entry, in multiply-adds of a large matrix.
-_NEURON_COST, _FORM_COST = 300, 16
+# The work on a neuron, on a curved one, and on one such entry, in multiply-adds of a large matrix.
+_NEURON_COST, _CURVE_COST, _FORM_COST = 300, 60_000, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +117,8 @@ class Core:
     def cost(self) -> int:
         """Roughly, the multiply-adds that take as long as one objective's pass of an ascent."""
         joint = _FORM_COST * self.kinks.forms.numel() if self.kinks else 0
-        return self.passes.cost + _NEURON_COST * self.size + joint + 1
+        curved = sum(len(x.neurons) for x in self.groups if not x.layer.piecewise_linear)
+        return self.passes.cost + _NEURON_COST * self.size + _CURVE_COST * curved + joint + 1
 
     def within(self, width: int) -> list[Group]:
         return [group for group in self.groups if group.span.stop <= width]

@@ -18,15 +18,21 @@ _FIRST_BATCH, _WORTHWHILE = 8, 0.04
 
 
 def improved(
-    core: Core, rows: Tensor, base: Tensor, goal: Tensor, steps: int, tightens: bool
+    core: Core, rows: Tensor, base: Tensor, goal: Tensor, steps: int, tightens: bool, splits: int
 ) -> Certified:
-    """Bounds on R rows base + rows (output - its centre), with work spent on those below `goal`."""
+    """Bounds on R rows base + rows (output - its centre), with work spent on those below `goal`.
+
+    The second round of tightening is spared if splitting `splits` neurons would probably do.
+    """
     objective = Objective(core.lower, core.upper, base[:, None], rows[:, None])
     found, losses = _optimized(core, objective, steps, goal)
     done = torch.zeros_like(losses[0], dtype=torch.bool)
     for count in (_FIRST_ROUND, core.size)[: 1 + (core.size > _FIRST_ROUND)]:
         short = (found.lower <= goal).nonzero()[:, 0]
         if not (tightens and len(short) and len(core.groups) > 1):
+            break
+        within_reach = losses[short].topk(min(splits, core.size)).values.sum(1)
+        if done.any() and (found.lower[short] + within_reach > goal[short]).all():
             break
         core.condense()
         loss = losses[short].sum(0).nan_to_num(0.0, 0.0)
