@@ -1,6 +1,5 @@
 """The choice of a plan, from the shapes of the specification and the network alone."""
 
-import os
 from dataclasses import dataclass
 
 from boundprop.domains import Crown, Domain, Graph
@@ -17,6 +16,8 @@ _FEW = 3
 # Up to this many, halving boxes beats splitting neurons. On a small network it does so for longer.
 _SEVERAL, _SEVERAL_IF_SMALL, _SMALL = 6, 12, 1000
 _STEPS = 20
+# A warp's box that would need more cheap bounds than this gets CROWN, which costs about as much.
+_PATIENCE = 40
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def plan(graph: Graph, domain: Domain | None, branch: Branch | None) -> list[Sta
         return [Stage(domain, splits)]
     warps = any(step.grain() is not None for step in pipeline.steps)
     if splits and all(step.narrow for step in pipeline.steps) and warps:
-        cheap = ParameterSplits(pipeline, patience=float(os.environ.get("PAT", 40)))
+        cheap = ParameterSplits(pipeline, patience=_PATIENCE)
         return [Stage(Crown("forward"), cheap), Stage(Crown(), splits)]
     if warps:
         return [Stage(Crown(), splits)]
