@@ -12,6 +12,7 @@ import boundprop as bp
 from boundprop.attacks import batches
 from boundprop.domains import Boxes, Graph, Request
 from boundprop.domains.dual import Core
+from boundprop.io.vnnlib.query import parse
 from boundprop.rounding import Precision
 from boundprop.specs.task import Task
 
@@ -128,3 +129,22 @@ def test_a_float64_core_has_the_neurons_of_one_that_overflowed():
     single.narrow(single.graph.activations[0], (torch.full((1, 8), torch.nan),) * 2)
     assert Core(double, 0).size == 8
     assert Core(double, 0, like=Core(single, 0)).size == 0
+
+
+@pytest.mark.parametrize(
+    ("numeral", "ulps"),
+    [
+        ("1.0000000596046448", 1),
+        ("1.000000059604644775390625", 0),
+        ("1.0000001788139343", 1),
+        ("1.000000178813934326171875", 2),
+    ],
+)
+@pytest.mark.parametrize("sign", ["", "-"])
+def test_a_float32_numeral_near_a_tie_is_rounded_once(numeral, ulps, sign):
+    spec = parse(
+        "(vnnlib-version <2.0>)"
+        "(declare-network N (declare-input X float32 [1]) (declare-output Y float32 [1]))"
+        f"(assert (== X[0] {sign}{numeral})) (assert (>= Y[0] 0.0))"
+    )
+    assert spec.images.abs().item() == 1 + ulps * 2.0**-23

@@ -33,8 +33,13 @@ _LARGEST_WEIGHT, _LARGEST_CONSTANT = 2.0**25, 2.0**125
 
 
 def rounded(value: Exact | float) -> Decimal:
+    wide = float(value)
+    exact = Decimal.from_float(wide)
+    # An inexact float64 is made odd, or it might be a tie of float32 that the value is not.
+    if math.isfinite(wide) and exact != value and wide / math.ulp(wide) % 2 == 0:
+        wide = math.nextafter(wide, math.inf if value > exact else -math.inf)
     with np.errstate(over="ignore"):
-        nearest = float(np.float32(float(value)))
+        nearest = float(np.float32(wide))
     if not math.isfinite(nearest):
         raise FormatError("a number is beyond the range of float32")
     return Decimal.from_float(nearest)
