@@ -148,3 +148,12 @@ def test_a_float32_numeral_near_a_tie_is_rounded_once(numeral, ulps, sign):
         f"(assert (== X[0] {sign}{numeral})) (assert (>= Y[0] 0.0))"
     )
     assert spec.images.abs().item() == 1 + ulps * 2.0**-23
+
+
+def test_an_assertion_after_the_question_is_refused(tmp_path):
+    (tmp_path / "two.vnnlib").write_text(
+        "(declare-const X_0 Real) (declare-const Y_0 Real) (assert (<= 0 X_0 1))\n"
+        "(check-sat)\n(assert (<= Y_0 0))"
+    )
+    with pytest.raises(bp.FormatError, match="line 3: an assertion follows"):
+        bp.read_vnnlib(tmp_path / "two.vnnlib")

@@ -20,7 +20,7 @@ _LEADING = 0.2
 
 
 class AttributedSplits(ParameterSplits):
-    """For specifications whose steps are all narrow, and whose enclosure loses nothing."""
+    """For specifications whose steps are all narrow. It does not see an enclosure's own error."""
 
     def _blame(self, evidence: Evidence) -> Tensor:
         parents = evidence.parents

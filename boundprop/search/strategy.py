@@ -16,8 +16,8 @@ _FEW = 3
 # Up to this many, halving boxes beats splitting neurons. On a small network it does so for longer.
 _SEVERAL, _SEVERAL_IF_SMALL, _SMALL = 6, 12, 1000
 _STEPS = 20
-# A warp's box that would need more cheap bounds than this gets CROWN, which costs about as much.
-_PATIENCE = 40
+# A warp's box that seems to need more cheap bounds than this gets CROWN. The estimate is a low one.
+_PATIENCE = 6
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def plan(graph: Graph, domain: Domain | None, branch: Branch | None) -> list[Sta
     warps = any(step.grain() is not None for step in pipeline.steps)
     if splits and all(step.narrow for step in pipeline.steps) and warps:
         cheap = ParameterSplits(pipeline, patience=_PATIENCE)
-        return [Stage(Crown("forward"), cheap), Stage(Crown(), splits)]
+        return [Stage(Crown("forward"), cheap), Stage(Crown(), AttributedSplits(pipeline))]
     if warps:
         return [Stage(Crown(), splits)]
     return _unwarped(graph, narrow, splits, bool(branch))

@@ -113,13 +113,18 @@ def read_vnnlib(path: str | os.PathLike[str]) -> Spec:
 
 
 def parse(text: str) -> Spec:
-    names, asserted = Declarations(), []
+    names, asserted, asked = Declarations(), [], False
     for line, command in syntax.commands(text):
         try:
             if len(command) == 2 and command[0] == "assert":
+                if asked:
+                    raise FormatError(
+                        "an assertion follows (check-sat) or (exit): a file is one query"
+                    )
                 asserted.append(assertions.formula(command[1], names))
             else:
                 names.read(command)
+                asked |= command in (["check-sat"], ["exit"])
         except FormatError as error:
             raise FormatError(f"line {line}: {error}") from None
     input, output = names.tensors()
