@@ -13,6 +13,9 @@ from boundprop.domains.sweep import Sweep
 from boundprop.rounding import gamma, proved, total
 from boundprop.specs.properties import Clauses
 
+# Below this share of short subproblems, copying their records is cheaper than relaxing all.
+_FEW_SHORT = 0.7
+
 
 @dataclass(frozen=True, eq=False)
 class Bound:
@@ -82,24 +85,38 @@ class Margins:
             again = self.bound(substitution)
             return replace(again, lower=torch.maximum(again.lower, bound.lower))
         short = self._shortfall(bound, goal) >= 0
+        wanted = short.any(1)
+        if not wanted.any():
+            return bound
+        owners = torch.arange(len(short), device=short.device)
+        if wanted.sum() < _FEW_SHORT * len(short):
+            substitution = replace(substitution, sweep=self.sweep.only(wanted.nonzero()[:, 0]))
+            owners = wanted.cumsum(0) - 1
         if not hasty:
-            return self._redo(bound, substitution, short)
+            return self._redo(bound, substitution, owners, short)
         worst = self._shortfall(bound, goal).argmax(1, keepdim=True)
         first = torch.zeros_like(short).scatter_(1, worst, True) & short
-        bound = self._redo(bound, substitution, first)
+        bound = self._redo(bound, substitution, owners, first)
         hopeless = (first & (self._shortfall(bound, goal) >= 0)).any(1, keepdim=True)
-        bound = self._redo(bound, substitution, short & ~first & ~hopeless)
+        bound = self._redo(bound, substitution, owners, short & ~first & ~hopeless)
         return replace(bound, skipped=short & ~first & hopeless)
 
     def _shortfall(self, bound: Bound, goal: Tensor) -> Tensor:
         return (goal - bound.lower.unflatten(1, (-1, self.clause_size)).amax(2)).nan_to_num(-1.0)
 
-    def _redo(self, bound: Bound, substitution: Substitution, short: Tensor) -> Bound:
+    def _redo(
+        self, bound: Bound, substitution: Substitution, owners: Tensor, short: Tensor
+    ) -> Bound:
+        """Substitute the short clauses. `owners` places each subproblem in that substitution."""
         if not short.any():
             return bound
         packing, graph = Packing.of(short.repeat_interleave(self.clause_size, 1)), self.sweep.graph
         at = packing.place, packing.item
-        rows = Rows(packing.pack(self.rows[at]), graph.nodes[-1].shape, packing.places)
+        owner = owners[packing.places]
+        in_order = (
+            len(owner) == len(substitution.sweep.cells[0].centre) and owner.diff().eq(1).all()
+        )
+        rows = Rows(packing.pack(self.rows[at]), graph.nodes[-1].shape, None if in_order else owner)
         found = substitution({graph.output: rows})
         lower = self.shifted(self.base[at], packing.unpack(found.lower))
         offset = self.shifted(self.base[at], packing.unpack(found.offset))

@@ -4,9 +4,10 @@ Back-substitution works with each node's deviation from the centre of its enclos
 drop out, and its rounding shrinks with the subproblem.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing
 from boundprop.enclosure import Enclosure, affine
 from boundprop.layers import Activation, Affine
+from boundprop.regions import Cell
 from boundprop.rounding import Precision, floor, gamma, round_up, total
 from boundprop.specs.perturbation import Relaxation
 
@@ -99,7 +101,6 @@ class Sweep:
         self.graph, self.precision, self.dtype = graph, precision, precision.dtype
         pipeline = graph.pipeline
         self.cells = pipeline.cells(boxes.index, boxes.lower, boxes.upper, precision)
-        self.carried = [c for c, s in zip(self.cells, pipeline.steps, strict=True) if s.narrow]
         sources = graph.enclose(boxes.index, pipeline.parameters(self.cells), relaxation)
         self.forms = {k: source.to(self.dtype) for k, source in sources.items()}
         self.extents: dict[int, Extent] = {}
@@ -142,6 +143,20 @@ class Sweep:
         """Replace the bounds on activation `k`'s input by better ones, after the pass."""
         self.ranges[k] = bounds
         self.cache = {key: value for key, value in self.cache.items() if key[1] != k}
+
+    def only(self, boxes: Tensor) -> "Sweep":
+        """The record of some subproblems, so that the others need no relaxations."""
+        part, take = copy.copy(self), partial(torch.index_select, dim=0, index=boxes)
+        part.cells, part.cache = [cell[boxes] for cell in self.cells], {}
+        part.forms = {k: form[boxes] for k, form in self.forms.items()}
+        part.ranges = {k: (take(lower), take(upper)) for k, (lower, upper) in self.ranges.items()}
+        part.extents = {k: Extent(*map(take, whole)) for k, whole in self.extents.items()}
+        return part
+
+    @property
+    def carried(self) -> list[Cell]:
+        """The cells whose parameters have generators."""
+        return [c for c, s in zip(self.cells, self.graph.pipeline.steps, strict=True) if s.narrow]
 
     def minimize(self, coefficients: Tensor, owner: Tensor | None) -> Tensor:
         """The least value of G x K x d coefficients of the generators."""

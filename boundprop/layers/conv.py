@@ -35,6 +35,7 @@ class Conv(Weighted):
         super().__init__(weight, bias, bias_size, folded)
         self.size, self.stride, self.padding = size, stride, padding
         self.dilation, self.groups = dilation, groups
+        self._channels = weight.shape[1] * groups
         self.terms = math.prod(weight.shape[1:])
         self.fan_out = weight.shape[0] // groups * math.prod(weight.shape[2:])
 
@@ -59,7 +60,7 @@ class Conv(Weighted):
         channels. The same sums are then a matrix product, or a plain convolution.
         """
         count, h, w, outputs = windows.shape
-        field = (*self.field(h, w), self.weight.value.shape[1] * self.groups)
+        field = (*self.field(h, w), self._channels)
         if h * w * outputs * math.prod(field) <= _SMALL_MATRIX:
             matrix = self.weight.derive(("matrix", h, w), windows, lambda: self._matrix(windows))
             return (windows.flatten(1) @ matrix).view(count, *field)
@@ -80,16 +81,25 @@ class Conv(Weighted):
         return maps[:, : field[0], : field[1]]
 
     def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
-        field = self.spread(rows)
         top, left = self.padding[:2]
+        reached = [
+            n - 2 * pad for n, pad in zip(self.field(*rows.shape[1:3]), (top, left), strict=True)
+        ]
+        if reached == list(self.size) and (
+            self.stride == (1, 1) or self._channels >= _FEW_CHANNELS
+        ):
+            return (self._transposed(rows, (top, left)).contiguous(),)
+        field = self.spread(rows)
         bottom, right = self.size[0] + top - field.shape[1], self.size[1] + left - field.shape[2]
         if bottom > 0 or right > 0:
             field = F.pad(field, (0, 0, 0, max(right, 0), 0, max(bottom, 0)))
         return (field[:, top : top + self.size[0], left : left + self.size[1]].contiguous(),)
 
-    def _transposed(self, windows: Tensor) -> Tensor:
+    def _transposed(self, windows: Tensor, crop: tuple[int, int] = (0, 0)) -> Tensor:
         maps, weight = windows.permute(0, 3, 1, 2), self.weight.like(windows)
-        maps = F.conv_transpose2d(maps, weight, None, self.stride, 0, 0, self.groups, self.dilation)
+        maps = F.conv_transpose2d(
+            maps, weight, None, self.stride, crop, 0, self.groups, self.dilation
+        )
         return maps.permute(0, 2, 3, 1)
 
     def _matrix(self, windows: Tensor) -> Tensor:

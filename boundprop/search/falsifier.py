@@ -12,6 +12,8 @@ from boundprop.specs.task import Task
 
 # An input is attacked again each time that its count of boxes has grown by this factor.
 _BACKOFF = 8
+# The seconds of work before an input with an opening grid is first attacked.
+_RESPITE = 3.0
 # With few parameters, an input that has taken some seconds gets a share more for random points.
 _SCATTER_PARAMETERS, _SCATTER_AFTER, _SCATTER_SHARE, _SCATTER_BATCH = 12, 0.2, 0.1, 4096
 # They are drawn from a set this much wider and projected, so that many land on its faces.
@@ -27,6 +29,7 @@ class Falsifier:
         self.worst = torch.zeros_like(task.pipeline.region.lower)
         self.margin = self.worst.new_full((len(self.worst),), math.inf)
         self.due = torch.zeros_like(ledger.query)
+        self.respite = torch.zeros_like(self.margin)
         self.suspicious = torch.zeros_like(self.margin)
 
     def consider(self, index: Tensor, members: Tensor, margin: Tensor) -> Tensor:
@@ -61,14 +64,17 @@ class Falsifier:
         return self.consider(index, members, torch.cat(margins).double())
 
     def postpone(self, index: Tensor) -> None:
-        """The inputs `index`, one for each box of a grid, have been as good as attacked."""
-        self.due += _BACKOFF * index.bincount(minlength=len(self.due))
+        """These inputs are probed on a grid, which finds nearly all that an attack would."""
+        self.respite[index] = min(_RESPITE, self.ledger.timeout / _BACKOFF)
 
     def attack_if_due(self, index: Tensor) -> None:
         """Attack those of the inputs on which enough work has gone by."""
         ledger, index = self.ledger, index.unique()
         query = ledger.query[index]
-        index = index[(ledger.boxes[query] >= self.due[index]) & ~ledger.stopped[query]]
+        due = (ledger.boxes[query] >= self.due[index]) & (
+            ledger.seconds[query] >= self.respite[index]
+        )
+        index = index[due & ~ledger.stopped[query]]
         if len(index):
             self.due[index] = _BACKOFF * ledger.boxes[ledger.query[index]].clamp_min(1)
             with ledger.charging(index):

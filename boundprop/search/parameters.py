@@ -37,7 +37,7 @@ class ParameterSplits(Splitter):
         self.axes = torch.tensor(narrow, device=pipeline.images.device).nonzero()[:, 0]
         self.whole = self._width(pipeline.region)
 
-    def opening(self, roots: Subproblems) -> Subproblems:
+    def opening(self, roots: Subproblems, finer: Tensor) -> Subproblems:
         """A grid as fine as the steps' grain, or else the roots themselves."""
         grains = []
         for step in self.pipeline.steps:
@@ -49,6 +49,7 @@ class ParameterSplits(Splitter):
         pieces = torch.ones_like(width, dtype=torch.long)
         for _ in range(_FIRST_HALVINGS):
             _halve_widest(pieces, width, (width / pieces).norm(dim=1) > _GRAINS)
+        _halve_widest(pieces, width, finer)
         return self._cut(roots, pieces, torch.zeros_like(pieces, dtype=torch.bool))
 
     def narrowed(self, evidence: Evidence, level: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,8 +85,8 @@ class ParameterSplits(Splitter):
     def divisible(self, evidence: Evidence) -> Tensor:
         parents = evidence.parents
         axes = self._halvable(parents).sum(1)
-        # Far from a proof, the gap grows with about the cube of the width.
-        needed = (evidence.gap / evidence.room.abs()) ** (axes / 3)
+        # The gap falls so fast along one axis that only the further axes make halving dear.
+        needed = (evidence.gap / evidence.room.abs()) ** ((axes - 1) / 2)
         return (axes > 0) & ~(needed > self.patience)
 
     def children(self, evidence: Evidence, parents: Subproblems) -> Subproblems:

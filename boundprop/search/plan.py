@@ -13,8 +13,8 @@ from boundprop.search.frontier import Subproblems
 class Splitter(ABC):
     """A way to cover a subproblem with smaller ones."""
 
-    def opening(self, roots: Subproblems) -> Subproblems:
-        """The subproblems to start from."""
+    def opening(self, roots: Subproblems, finer: Tensor) -> Subproblems:
+        """The subproblems to start from, twice as many as usual for roots marked `finer`."""
         return roots
 
     def entering(self, roots: Subproblems) -> Subproblems:

@@ -63,26 +63,45 @@ class Search:
             self._clear_stopped()
 
     def _open(self, splitter: Splitter, roots: Subproblems) -> None:
+        """Start from a grid, made finer for the inputs on which even its mildest box fails."""
         with self.ledger.charging(roots.index):
-            grid = splitter.opening(roots)
+            grid = splitter.opening(roots, torch.zeros_like(roots.open[:, 0]))
             if len(grid) == len(roots):
                 self.frontier.push(Rung(), roots)
                 return
+            levels = self.precisions[0].suitable(roots.index, self.scale[roots.index], 0)
+            grid = splitter.opening(roots, self._pilot(grid, roots.index, levels))
             self.ledger.replace(roots, grid)
             if self.falsifier:
-                self.falsifier.postpone(grid.index)
-            levels = self.precisions[0].suitable(grid.index, self.scale[grid.index], 0)
+                self.falsifier.postpone(roots.index)
             for level in levels.unique().tolist():
-                self.frontier.push(Rung(precision=level), grid[levels == level])
+                members = torch.isin(grid.index, roots.index[levels == level])
+                self.frontier.push(Rung(precision=level), grid[members])
+
+    def _pilot(self, grid: Subproblems, index: Tensor, levels: Tensor) -> Tensor:
+        """For each of these inputs, whether the box that holds its mildest member stays open."""
+        mildest = self.graph.pipeline.mildest(grid.index)
+        holds = ((grid.lower <= mildest) & (mildest <= grid.upper)).all(1)
+        pilots = grid[((grid.index == index[:, None]) & holds).byte().argmax(1)]
+        rung, failing = Rung(precision=int(levels.max())), torch.zeros_like(pilots.open[:, 0])
+        step = self._pace(rung).limit
+        for part in (slice(first, first + step) for first in range(0, len(pilots), step)):
+            if (bound := self._bound(rung, pilots[part])) is not None:
+                margins = bound.lower.unflatten(1, (pilots.open.shape[1], -1)).amax(2).amin(1)
+                failing[part] = margins <= self.goal[index[part]]
+        return failing
+
+    def _pace(self, rung: Rung) -> Pace:
+        if (key := (rung.stage, rung.precision)) not in self.paces:
+            precision = self.precisions[rung.stage].levels[rung.precision]
+            self.paces[key] = Pace(self.stages[rung.stage].domain.chunk(self.graph, precision))
+        return self.paces[key]
 
     def _round(self, rung: Rung) -> None:
         """Bound one chunk, and deal with whatever stays open."""
-        domain, precisions = self.stages[rung.stage].domain, self.precisions[rung.stage]
-        if (key := (rung.stage, rung.precision)) not in self.paces:
-            self.paces[key] = Pace(domain.chunk(self.graph, precisions.levels[rung.precision]))
-        chunk = self.frontier.pop(rung, self.paces[key].size)
+        chunk = self.frontier.pop(rung, self._pace(rung).size)
         with self.ledger.charging(chunk.index):
-            bound = self._bound(rung, chunk, self.paces[key])
+            bound = self._bound(rung, chunk)
             if bound is None:
                 self.frontier.push(rung, chunk)
                 return
@@ -93,9 +112,9 @@ class Search:
         if self.falsifier:
             self.falsifier.attack_if_due(evidence.parents.index)
 
-    def _bound(self, rung: Rung, chunk: Subproblems, pace: Pace) -> Bound | None:
+    def _bound(self, rung: Rung, chunk: Subproblems) -> Bound | None:
         """The chunk's bound, or None if time or memory ran out."""
-        stage, start = self.stages[rung.stage], perf_counter()
+        stage, pace, start = self.stages[rung.stage], self._pace(rung), perf_counter()
         request = Request(
             precision=self.precisions[rung.stage].levels[rung.precision],
             relaxation="closed" if self.branches else "lp",

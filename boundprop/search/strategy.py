@@ -17,7 +17,7 @@ _FEW = 3
 _SEVERAL, _SEVERAL_IF_SMALL, _SMALL = 6, 12, 1000
 _STEPS = 20
 # A warp's box that seems to need more cheap bounds than this gets CROWN. The estimate is a low one.
-_PATIENCE = 6
+_PATIENCE = 10
 
 
 @dataclass(frozen=True)
