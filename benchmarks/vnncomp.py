@@ -18,6 +18,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import boundprop as bp
 
@@ -51,18 +52,13 @@ def instances(folder: Path, timeout: float) -> Iterator[Instance]:
             yield Instance(folder.name, network, query, limit, expected[network, query])
 
 
-def run(instance: Instance, folder: Path, attack: bool, device: str | None) -> None:
+def run(instance: Instance, folder: Path, options: dict[str, Any]) -> None:
     start = time.perf_counter()
     try:
         spec = bp.read_vnnlib(folder / instance.property)
         network = bp.load(folder / instance.network, spec.images.shape[1:])
-        (result,) = bp.verify(
-            network,
-            spec,
-            timeout=max(instance.timeout - (time.perf_counter() - start), 1e-3),
-            attack=attack,
-            device=device,
-        )
+        timeout = max(instance.timeout - (time.perf_counter() - start), 1e-3)
+        (result,) = bp.verify(network, spec, timeout=timeout, **options)
         instance.verdict = WORDS[result.status]
         instance.boxes, instance.reason = result.boxes, result.reason
     except bp.BoundpropError as error:
@@ -92,6 +88,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--no-attack", action="store_true")
     parser.add_argument("--only-sat", action="store_true", help="those expected to be sat")
     parser.add_argument("--device")
+    parser.add_argument("--guarantee", choices=("real", "float32"), default="real")
     parser.add_argument("--output", type=Path, help="JSON, rewritten after each instance")
     args = parser.parse_args(arguments)
 
@@ -104,19 +101,20 @@ def main(arguments: list[str] | None = None) -> int:
         listed = instances(root / name, args.timeout)
         chosen += [x for x in listed if x.expected == "sat" or not args.only_sat][: args.limit]
 
+    options = {"attack": not args.no_attack, "device": args.device, "guarantee": args.guarantee}
     # One short untimed run, so that no instance pays for loading the libraries.
     for first in chosen[:1]:
         warm_up = Instance(**asdict(first) | {"timeout": 0.01})
-        run(warm_up, root / first.benchmark, not args.no_attack, args.device)
+        run(warm_up, root / first.benchmark, options)
     for count, instance in enumerate(chosen, 1):
-        run(instance, root / instance.benchmark, not args.no_attack, args.device)
+        run(instance, root / instance.benchmark, options)
         print(
             f"{count}/{len(chosen)} {instance.network} {instance.property}: {instance.outcome()} "
             f"(expected {instance.expected}), {instance.seconds:.3f} s, {instance.reason}",
             file=sys.stderr,
         )
         if args.output:
-            report = {"attack": not args.no_attack, "instances": [*map(asdict, chosen[:count])]}
+            report = options | {"instances": [*map(asdict, chosen[:count])]}
             args.output.write_text(json.dumps(report, indent=1))
     print(table(chosen))
     return int(any(instance.outcome() in ("wrong", "error") for instance in chosen))
