@@ -1,6 +1,5 @@
 """Annealing, and frequency sets from a bound down to an attack."""
 
-import math
 
 import pytest
 import torch
@@ -59,7 +58,7 @@ def test_annealing_never_leaves_the_set(perturbation):
             return super().__call__(points)
 
     task = safe_task(perturbation, network())
-    objective = Watched(task, INDEX, task.pipeline.mildest(INDEX), math.inf)
+    objective = Watched(task, INDEX, task.pipeline.mildest(INDEX))
     bp.Annealing(steps=30, step_size=50, temperature=100).descend(objective, torch.Generator())
     assert objective.calls == 31
 
