@@ -1,6 +1,5 @@
 """Annealing, and frequency sets from a bound down to an attack."""
 
-
 import pytest
 import torch
 from torch import nn

@@ -12,8 +12,6 @@ from boundprop.specs.task import Task
 
 # An input is attacked again each time that its count of boxes has grown by this factor.
 _BACKOFF = 8
-# The seconds of work before an input with an opening grid is first attacked.
-_RESPITE = 3.0
 # With few parameters, an input that has taken some seconds gets a share more for random points.
 _SCATTER_PARAMETERS, _SCATTER_AFTER, _SCATTER_SHARE, _SCATTER_BATCH = 12, 0.2, 0.1, 4096
 # They are drawn from a set this much wider and projected, so that many land on its faces.
@@ -63,9 +61,9 @@ class Falsifier:
         ]
         return self.consider(index, members, torch.cat(margins).double())
 
-    def postpone(self, index: Tensor) -> None:
-        """These inputs are probed on a grid, which finds nearly all that an attack would."""
-        self.respite[index] = min(_RESPITE, self.ledger.timeout / _BACKOFF)
+    def postpone(self, index: Tensor, seconds: float) -> None:
+        """Leave these inputs to the search's probes for their first seconds of work."""
+        self.respite[index] = min(seconds, self.ledger.timeout / _BACKOFF)
 
     def attack_if_due(self, index: Tensor) -> None:
         """Attack those of the inputs on which enough work has gone by."""

@@ -20,6 +20,8 @@ from boundprop.search.precision import Precisions
 
 # A box is shrunk to where its margin may be below this share of its input's unperturbed margin.
 _SHRINK_LEVEL = 1e-4
+# Probes of boxes find nearly all that an attack would: on a grid, or with a few parameters.
+_GRID_RESPITE, _FEW_RESPITE, _FEW = 3.0, 0.25, 6
 
 _TOO_LOOSE = "one bound was too loose: allow branching, or choose a tighter domain"
 _EXHAUSTED = "a part that cannot be split stayed open: its margin may be within rounding of 0"
@@ -54,6 +56,8 @@ class Search:
         unbounded = torch.full_like(goal, -math.inf)
         roots = Subproblems(index, region.lower, region.upper, everything, unbounded)
         self.frontier.push(Rung(), roots)
+        if self.falsifier and self.branches and sum(region.sizes) <= _FEW:
+            self.falsifier.postpone(index, _FEW_RESPITE)
         self._clear_stopped()
         if (splitter := self.stages[0].splitter) and self.frontier.lowest():
             self._open(splitter, self.frontier.pop(Rung(), len(index)))
@@ -73,7 +77,7 @@ class Search:
             grid = splitter.opening(roots, self._pilot(grid, roots.index, levels))
             self.ledger.replace(roots, grid)
             if self.falsifier:
-                self.falsifier.postpone(roots.index)
+                self.falsifier.postpone(roots.index, _GRID_RESPITE)
             for level in levels.unique().tolist():
                 members = torch.isin(grid.index, roots.index[levels == level])
                 self.frontier.push(Rung(precision=level), grid[members])
