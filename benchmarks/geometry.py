@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import Data, Row, peak_megabytes, timed, verdicts
+from harness import Data, verdicts
+from meters import product_share, timed
+from suites import Row, suite
 
 import boundprop as bp
 
@@ -19,20 +21,20 @@ TRANSFORMS: dict[str, tuple[Callable[..., list[tuple[float, float]]], Callable[.
     "B": (lambda p, b: [(1 - p / 100, 1 + p / 100), (-b, b)], bp.Light),
 }
 
-# The network, its specification, and the target time in F.
-ROWS = [
-    ("mnist_deepg_rotate", "R(30)", 800),
-    ("mnist_deepg_translate", "T(2,2)", 8000),
-    ("mnist_deepg_scale_rotate_light", "Sc(5) R(5) B(5,0.01)", 5000),
-    ("mnist_deepg_shear_rotate_scale_light", "Sh(2) R(2) Sc(2) B(2,0.001)", 600),
-    ("cifar_deepg_rotate", "R(10)", 2000),
-    ("cifar_deepg_rotate_shear", "R(2) Sh(2)", 3000),
-    ("cifar_deepg_scale_rotate_light", "Sc(1) R(1) B(1,0.001)", 12000),
-    ("mnist_cgt_rotate", "R(30)", 500),
-    ("mnist_cgt_translate", "T(2,2)", 5000),
-    ("cifar_cgt_rotate", "R(10)", 750),
-    ("cifar_cnn7", "R(2)", 3000),
-]
+# Each network's specification, and the target time in F.
+ROWS = {
+    "mnist_deepg_rotate": ("R(30)", 800),
+    "mnist_deepg_translate": ("T(2,2)", 8000),
+    "mnist_deepg_scale_rotate_light": ("Sc(5) R(5) B(5,0.01)", 5000),
+    "mnist_deepg_shear_rotate_scale_light": ("Sh(2) R(2) Sc(2) B(2,0.001)", 600),
+    "cifar_deepg_rotate": ("R(10)", 2000),
+    "cifar_deepg_rotate_shear": ("R(2) Sh(2)", 3000),
+    "cifar_deepg_scale_rotate_light": ("Sc(1) R(1) B(1,0.001)", 12000),
+    "mnist_cgt_rotate": ("R(30)", 500),
+    "mnist_cgt_translate": ("T(2,2)", 5000),
+    "cifar_cgt_rotate": ("R(10)", 750),
+    "cifar_cnn7": ("R(2)", 3000),
+}
 
 # For the first seven rows: the poster's Interval and DeepG percentages, and our grid of splits
 # along each spatial parameter.
@@ -63,63 +65,51 @@ def grid(notation: str, splits: int = 1) -> Iterator[tuple[Any, ...]]:
     return itertools.product(*choices)
 
 
-def geometry(data: Data) -> Iterator[Callable[[], Row]]:
-    """`verify` with default options."""
-    for network, notation, target in ROWS:
-        yield (
-            lambda: (
-                {"network": network, "specification": notation}
-                | verdicts(data, network, next(grid(notation)))
-                | {"target F": target}
-            )
-        )
+CASES = [{"network": network, "specification": row[0]} for network, row in ROWS.items()]
 
 
-def poster(data: Data) -> Iterator[Callable[[], Row]]:
+@suite(CASES)
+def geometry(data: Data, network: str, specification: str) -> Row:
+    """`verify` with default options. The share of products is from the first ten images."""
+    change = next(grid(specification))
+    row = verdicts(data, network, change, data.images(network)) | {"target F": ROWS[network][1]}
+    if data.device != "cpu":
+        return row
+    net, few = bp.load(data.path(network)), data.images(network, 10)
+    return row | product_share(lambda: bp.verify(net, bp.Spec(*few, change), **data.options()))
+
+
+@suite(CASES[: len(POSTER)])
+def poster(data: Data, network: str, specification: str) -> Row:
     """The poster's first table: percent certified by DeepPoly on a fixed grid, and by `verify`."""
+    interval, deepg, splits = POSTER[list(ROWS).index(network)]
+    net, (images, labels) = bp.load(data.path(network)), data.images(network)
+    correct = net(images).argmax(1) == labels
+    images, labels, cells = images[correct], labels[correct], list(grid(specification, splits))
 
-    def row(network: str, notation: str, interval: float, deepg: float, splits: int) -> Row:
-        net, (images, labels) = bp.load(data.path(network)), data.images(network)
-        correct = net(images).argmax(1) == labels
-        images, labels = images[correct], labels[correct]
+    def certified(relaxation: str) -> float:
+        left, domain = torch.arange(len(images)), bp.DeepPoly(relaxation=relaxation)
+        for cell in cells:
+            if len(left):
+                spec = bp.Spec(images[left], labels[left], cell)
+                left = left[bp.bounds(net, spec, domain, upper=False).margin.cpu() > 0]
+        return 100 * len(left) / len(images)
 
-        def certified(relaxation: str) -> float:
-            left = torch.arange(len(images))
-            for cell in grid(notation, splits):
-                if len(left):
-                    spec, domain = (
-                        bp.Spec(images[left], labels[left], cell),
-                        bp.DeepPoly(relaxation=relaxation),
-                    )
-                    left = left[bp.bounds(net, spec, domain, upper=False).margin.cpu() > 0]
-            return 100 * len(left) / len(images)
-
-        lp, seconds = timed(lambda: certified("lp"))
-        searched = bp.verify(net, bp.Spec(images, labels, next(grid(notation))))
-        return {
-            "network": network,
-            "specification": notation,
-            "correct": len(images),
-            "cells": sum(1 for _ in grid(notation, splits)),
-            "poster Interval": interval,
-            "our interval": certified("interval"),
-            "poster DeepG": deepg,
-            "our LP": lp,
-            "LP s": seconds / len(images),
-            "verify": 100 * searched.counts()["verified"] / len(images),
-        }
-
-    for (network, notation, _), published in zip(ROWS, POSTER, strict=False):
-        yield lambda: row(network, notation, *published)
+    lp, seconds = timed(lambda: certified("lp"))
+    searched = bp.verify(net, bp.Spec(images, labels, next(grid(specification))), **data.options())
+    return {
+        "correct": len(images),
+        "cells": len(cells),
+        "poster Interval": interval,
+        "our interval": certified("interval"),
+        "poster DeepG": deepg,
+        "our LP": lp,
+        "LP s": seconds / len(images),
+        "verify": 100 * searched.counts()["verified"] / len(images),
+    }
 
 
-def many(data: Data) -> Iterator[Callable[[], Row]]:
-    """All 10,000 MNIST test images in one call. Run it alone, for its peak memory."""
-    network, notation, _ = ROWS[0]
-    yield (
-        lambda: (
-            {"network": network, "specification": notation}
-            | verdicts(data, network, next(grid(notation)), 10_000)
-            | {"peak MB": peak_megabytes()}
-        )
-    )
+@suite(CASES[:1])
+def many(data: Data, network: str, specification: str) -> Row:
+    """All 10,000 MNIST test images in one call."""
+    return verdicts(data, network, next(grid(specification)), data.images(network, 10_000))

@@ -1,71 +1,79 @@
-"""What the command line costs: `--help`, and a run over many images against the same in the API.
+"""One question, put to `verify` through the API or the command line, from ONNX or a module.
 
-    python benchmarks/interfaces.py --data FOLDER
-
-FOLDER holds images/mnist_test.npz and the network. Start-up is left out of both runs: they take
-turns in one warm process. The command's time includes loading the model, reading and checking the
-images, and writing the results.
+Both run in this process, and `startup` has what a new one costs. The API's time starts from a
+loaded network. The command's includes loading it, reading the images and writing the results.
 """
 
-import argparse
-import contextlib
 import io
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from time import perf_counter
+from typing import Any
+
+import numpy as np
+from harness import Data
+from meters import race, timed
+from suites import Row, every, suite
+from torch import Tensor, nn
 
 import boundprop as bp
 from boundprop import cli
 
-SPEC = Path(__file__).parents[1] / "specs" / "deepg" / "mnist-rotate.toml"
+# The command line takes a module by the name under which it can be imported.
+MODULE: nn.Module | None = None
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = perf_counter()
-    work()
-    return perf_counter() - start
+@dataclass(frozen=True)
+class Question:
+    """A model, a specification file or a function that makes the set, and `verify`'s options."""
+
+    model: Path | nn.Module
+    spec: Any
+    options: dict[str, Any]
+
+    def api(self, images: Tensor, labels: Tensor) -> tuple[list[Row], float]:
+        """A record for each image, and the seconds for all."""
+        net = bp.load(self.model, images.shape[1:])
+        read = partial(bp.read_spec, self.spec) if isinstance(self.spec, Path) else self.spec
+        results, seconds = timed(lambda: bp.verify(net, read(images, labels), **self.options))
+        return [vars(result) for result in results], seconds
+
+    def command(self, images: Tensor, labels: Tensor) -> tuple[list[Row], float]:
+        with tempfile.TemporaryDirectory() as name:
+            output, complaints = Path(name, "results.jsonl"), io.StringIO()
+            words = [*self.words(images, labels, Path(name)), f"--output={output}"]
+            with redirect_stdout(io.StringIO()), redirect_stderr(complaints):
+                code, seconds = timed(lambda: cli.main(words))
+            if code == cli.ERROR:
+                raise RuntimeError(complaints.getvalue())
+            return [json.loads(line) for line in output.read_text().splitlines()], seconds
+
+    def words(self, images: Tensor, labels: Tensor, folder: Path) -> list[str]:
+        """The command's arguments, with the images saved in a folder."""
+        global MODULE
+        network = self.model
+        if isinstance(network, nn.Module):
+            MODULE, network = network, f"{__name__}:MODULE"
+        np.savez(folder / "images.npz", images=images.cpu(), labels=labels.cpu())
+        given = {"network": network, "images": folder / "images.npz", "device": images.device}
+        flags = (
+            f"--no-{key}" if value is False else f"--{key}={value}"
+            for key, value in (given | self.options).items()
+        )
+        return ["verify", str(self.spec), "--quiet", *flags]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--network", default="mnist_cgt_rotate")
-    parser.add_argument("--spec", type=Path, default=SPEC)
-    parser.add_argument("--images", type=int, default=1000)
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    model, data = args.data / f"networks/{args.network}.onnx", args.data / "images/mnist_test.npz"
-    net, (images, labels) = bp.load(model), bp.read_images(data, limit=args.images)
-    verdicts: dict[str, list[str]] = {}
-
-    def ask_for_help() -> None:
-        subprocess.check_output([sys.executable, "-m", "boundprop", "--help"])
-
-    def through_the_api(count: int = args.images) -> None:
-        results = bp.verify(net, bp.read_spec(args.spec, images[:count], labels[:count]))
-        verdicts["api"] = [result.status for result in results]
-
-    def through_the_command(count: int = args.images) -> None:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            output = Path(folder, "results.jsonl")
-            files = ["--network", model, "--images", data, "--output", output]
-            cli.main(list(map(str, ["verify", args.spec, *files, "--limit", count, "--quiet"])))
-            lines = output.read_text().splitlines()
-        verdicts["command"] = [json.loads(line)["status"] for line in lines]
-
-    print(f"--help        {min(seconds(ask_for_help) for _ in range(10)):7.3f} s, best of 10")
-    through_the_api(20)
-    through_the_command(20)
-    turns = [(seconds(through_the_api), seconds(through_the_command)) for _ in range(args.repeats)]
-    api, command = map(min, zip(*turns, strict=True))
-    print(f"API           {api:7.3f} s for {len(images)} images, best of {args.repeats}")
-    print(f"command line  {command:7.3f} s, {command / api - 1:+.1%}")
-    print(f"the same verdicts: {verdicts['api'] == verdicts['command']}")
-
-
-if __name__ == "__main__":
-    main()
+@suite(every(command=("--help", "verify")))
+def startup(data: Data, command: str) -> Row:
+    """The command line in a new process: its help, and one image of `mnist_cgt_rotate`."""
+    network, spec = "mnist_cgt_rotate", Path(__file__).parents[1] / "specs/deepg/mnist-rotate.toml"
+    with tempfile.TemporaryDirectory() as name:
+        question = Question(data.path(network), spec, data.options())
+        words = question.words(*data.images(network, 1), Path(name))
+        line = [sys.executable, "-m", "boundprop", *(words if command == "verify" else [command])]
+        return {"ms": 1000 * race([partial(subprocess.check_output, line)], data.repeats)[0]}

@@ -1,98 +1,84 @@
 """The same bounds from auto_LiRPA, which is never a dependency: put its checkout on PYTHONPATH."""
 
+import itertools
 import math
 import warnings
 from typing import Any
 
-import onnx
 import torch
 import torch.nn.functional as F
 from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
-from harness import Data, timed
-from onnx.helper import get_attribute_value
-from onnx.numpy_helper import to_array
 from torch import Tensor, nn
 
-import boundprop as bp
+METHODS = {
+    "crown": "CROWN",
+    "deeppoly": "CROWN",
+    "crown-ibp": "CROWN-IBP",
+    "interval": "IBP",
+    "forward+backward": "Forward+Backward",
+}
 
 
-class Normalised(nn.Module):
-    def __init__(self, operation: str, constant: Tensor) -> None:
-        super().__init__()
-        self.operation = operation
-        self.register_buffer("constant", constant)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x - self.constant if self.operation == "Sub" else x * (1 / self.constant)
-
-
-def sequential(path: Any) -> nn.Sequential:
-    """A plain chain of ONNX operators as a module."""
-    graph, layers = onnx.load(path).graph, []
-    tensors = {tensor.name: torch.tensor(to_array(tensor)) for tensor in graph.initializer}
-    for node in graph.node:
-        values = [tensors[name] for name in node.input[1:]]
-        options = {a.name: get_attribute_value(a) for a in node.attribute}
-        if node.op_type in ("Sub", "Div"):
-            layers.append(Normalised(node.op_type, *values))
-        elif node.op_type in ("Conv", "Gemm"):
-            outputs, inputs, *kernel = values[0].shape
-            geometry = (kernel, options["strides"], options["pads"][:2]) if kernel else ()
-            layers.append((nn.Conv2d if kernel else nn.Linear)(inputs, outputs, *geometry))
-            layers[-1].load_state_dict(dict(zip(("weight", "bias"), values, strict=True)))
-        else:
-            layers.append({"Relu": nn.ReLU, "Flatten": nn.Flatten}[node.op_type]())
-    return nn.Sequential(*layers).eval()
+def waves(d: int, shape: torch.Size) -> Tensor:
+    """d x C x H x W: the reduced encoder of a low band, in which (k, l) and (-k, -l) are merged."""
+    reach, (_, height, width) = math.isqrt(d) // 2, shape
+    rows, columns = torch.arange(height)[:, None] / height, torch.arange(width) / width
+    band = itertools.product(range(-reach, reach + 1), repeat=2)
+    angles = [2 * math.pi * (k * rows + m * columns) for k, m in band if (k, m) > (0, 0)]
+    pairs = [2 * wave(angle) for angle in angles for wave in (torch.cos, torch.sin)]
+    return torch.stack([torch.ones(height, width), *pairs])[:, None].expand(d, *shape)
 
 
 class Encoded(nn.Module):
-    """A network behind the reduced Fourier encoder and the clip, with parameters in [-1, 1]."""
+    """A network behind an encoder and the clip, with parameters in [-1, 1]."""
 
     def __init__(self, model: nn.Module, basis: Tensor) -> None:
         super().__init__()
         self.model, self.shape = model, basis.shape[1:]
         self.encoder = nn.Linear(len(basis), math.prod(self.shape), bias=False)
-        self.encoder.weight.data = basis.flatten(1).T.float().contiguous()
+        self.encoder.weight = nn.Parameter(basis.flatten(1).T.contiguous(), requires_grad=False)
+        self.train(model.training)
 
     def forward(self, t: Tensor, images: Tensor) -> Tensor:
         x = self.encoder(t).view(-1, *self.shape) + images
         return self.model(1 - F.relu(1 - F.relu(x)))
 
 
-def one_bound(data: Data, network: str, change: Any, method: str) -> tuple[int, float]:
-    """Images verified, and milliseconds for each at the best of a few batch sizes."""
-    model, (images, labels) = sequential(data.path(network)).to(data.device), data.images(network)
-    if isinstance(change, bp.Linf):
-        lower, upper = (images - change.eps).clamp(0, 1), (images + change.eps).clamp(0, 1)
-        inputs, options = [images], {}
-    else:
-        (step,) = bp.Spec(images[:1], labels[:1], change).pipeline(images.device).steps
-        corners, index = step.region.upper[0].diag(), labels.new_zeros(step.region.size)
-        model = Encoded(model, step.apply(torch.zeros_like(images[:1]), corners, index))
-        upper = images.new_ones(len(images), len(corners))
-        # Its patch mode fails on this encoder.
-        lower, inputs, options = -upper, [0 * upper, images], {"conv_mode": "matrix"}
-    classes = torch.eye(10, device=images.device)
-    rows = torch.stack([(classes[n] - classes)[classes[n] == 0] for n in labels])
-    with warnings.catch_warnings(action="ignore"):
-        bounded = BoundedModule(model, tuple(x[:1] for x in inputs), options)
+class Peer:
+    """A loaded network, and `Linf(eps)` or a field of d waves. The encoder is made once."""
 
-    @torch.no_grad()
-    def margins(first: int, size: int) -> Tensor:
-        part = slice(first, first + size)
-        box = PerturbationLpNorm(norm=math.inf, x_L=lower[part], x_U=upper[part])
-        x = BoundedTensor(inputs[0][part], box), *(x[part] for x in inputs[1:])
-        return bounded.compute_bounds(x, C=rows[part], method=method, bound_upper=False)[0].amin(1)
+    def __init__(
+        self, model: nn.Module, images: Tensor, eps: float, d: int | None, method: str, mode: str
+    ) -> None:
+        self.eps, self.d, self.method = eps, d, METHODS[method]
+        self.normalises = any(isinstance(m, nn.BatchNorm2d) and m.training for m in model.modules())
+        if d:
+            model = Encoded(model, eps / d * waves(d, images.shape[1:]).to(images.device))
+        example = (images.new_zeros(2, d), images[[0, -1]]) if d else (images[[0, -1]],)
+        with warnings.catch_warnings(action="ignore"):
+            self.module = BoundedModule(model, example, {"conv_mode": mode})
+        self.module.train(model.training)
+        classes = torch.eye(10, device=images.device)
+        self.rows = torch.stack([(row - classes)[row == 0] for row in classes])
 
-    def pace(size: int) -> float:
-        return min(timed(lambda: margins(0, size))[1] for _ in range(2)) / min(size, len(images))
+    def margins(self, images: Tensor, labels: Tensor) -> Tensor:
+        """N x 9 lower bounds."""
+        inputs = self._inputs(images)
+        if self.normalises:
+            self.module(*inputs)  # for the clean batch's statistics
+        options = {"method": self.method, "bound_upper": False}
+        return self.module.compute_bounds(inputs, C=self.rows[labels], **options)[0]
 
-    size = min((1, 4, 10) if method == "CROWN" else (10, 25, 100), key=pace)
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        logits = F.pad(-self.margins(images, labels), (1, 0))
+        return F.cross_entropy(logits, torch.zeros_like(labels))
 
-    def everything() -> Tensor:
-        return torch.cat([margins(first, size) for first in range(0, len(images), size)])
+    def _inputs(self, images: Tensor) -> tuple[Any, ...]:
+        if self.d:
+            ones = images.new_ones(len(images), self.d)
+            return _box(0 * ones, -ones, ones), images
+        return (_box(images, (images - self.eps).clamp_min(0), (images + self.eps).clamp_max(1)),)
 
-    found, seconds = timed(everything)
-    if seconds < 0.5:
-        seconds = min(timed(everything)[1] for _ in range(5))
-    return int((found > 0).sum()), 1000 * seconds / len(images)
+
+def _box(centre: Tensor, lower: Tensor, upper: Tensor) -> BoundedTensor:
+    return BoundedTensor(centre, PerturbationLpNorm(norm=math.inf, x_L=lower, x_U=upper))

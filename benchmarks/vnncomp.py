@@ -16,13 +16,17 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import boundprop as bp
 
 WORDS = {"verified": "unsat", "falsified": "sat", "unknown": "unknown"}
+FAILURES = ("wrong", "error")
+OUTCOMES = (*WORDS.values(), "overturned", *FAILURES)
 
 
 @dataclass
@@ -66,17 +70,40 @@ def run(instance: Instance, folder: Path, options: dict[str, Any]) -> None:
     instance.seconds = time.perf_counter() - start
 
 
+def runs(chosen: list[Instance], root: Path, options: dict[str, Any]) -> Iterator[Instance]:
+    """Each instance as it finishes, after one short run that loads the libraries."""
+    for first in chosen[:1]:
+        run(replace(first, timeout=0.01), root / first.benchmark, options)
+    for count, instance in enumerate(chosen, 1):
+        run(instance, root / instance.benchmark, options)
+        print(
+            f"{count}/{len(chosen)} {instance.network} {instance.property}: {instance.outcome()} "
+            f"(expected {instance.expected}), {instance.seconds:.3f} s, {instance.reason}",
+            file=sys.stderr,
+        )
+        yield instance
+
+
+def summary(group: list[Instance]) -> dict[str, float]:
+    """Times are over all the instances, settled or not."""
+    outcomes, seconds = [x.outcome() for x in group], [x.seconds for x in group]
+    return {
+        "instances": len(group),
+        **{word: outcomes.count(word) for word in OUTCOMES},
+        "mean s": statistics.fmean(seconds),
+        "median s": statistics.median(seconds),
+        "95% s": float(np.percentile(seconds, 95)),
+        "max s": max(seconds),
+    }
+
+
 def table(done: list[Instance]) -> str:
-    """Times are over all of a benchmark's instances, settled or not."""
-    outcomes = ("unsat", "sat", "unknown", "overturned", "wrong", "error")
-    rows = [("benchmark", "instances", *outcomes, "median s", "max s", "total s")]
+    lines = []
     for name in dict.fromkeys(instance.benchmark for instance in done):
-        group = [instance for instance in done if instance.benchmark == name]
-        counts = [sum(instance.outcome() == word for instance in group) for word in outcomes]
-        seconds = [instance.seconds for instance in group]
-        times = [f"{summary(seconds):.3f}" for summary in (statistics.median, max, sum)]
-        rows.append((name, len(group), *counts, *times))
-    return "\n".join(f"{name:<12}" + "".join(f"{x:>11}" for x in rest) for name, *rest in rows)
+        row = summary([instance for instance in done if instance.benchmark == name])
+        lines = lines or [("benchmark", *row)]
+        lines.append((name, *(round(value, 3) for value in row.values())))
+    return "\n".join(f"{name:<12}" + "".join(f"{x:>11}" for x in rest) for name, *rest in lines)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -102,22 +129,12 @@ def main(arguments: list[str] | None = None) -> int:
         chosen += [x for x in listed if x.expected == "sat" or not args.only_sat][: args.limit]
 
     options = {"attack": not args.no_attack, "device": args.device, "guarantee": args.guarantee}
-    # One short untimed run, so that no instance pays for loading the libraries.
-    for first in chosen[:1]:
-        warm_up = Instance(**asdict(first) | {"timeout": 0.01})
-        run(warm_up, root / first.benchmark, options)
-    for count, instance in enumerate(chosen, 1):
-        run(instance, root / instance.benchmark, options)
-        print(
-            f"{count}/{len(chosen)} {instance.network} {instance.property}: {instance.outcome()} "
-            f"(expected {instance.expected}), {instance.seconds:.3f} s, {instance.reason}",
-            file=sys.stderr,
-        )
+    for count, _ in enumerate(runs(chosen, root, options), 1):
         if args.output:
             report = options | {"instances": [*map(asdict, chosen[:count])]}
             args.output.write_text(json.dumps(report, indent=1))
     print(table(chosen))
-    return int(any(instance.outcome() in ("wrong", "error") for instance in chosen))
+    return int(any(instance.outcome() in FAILURES for instance in chosen))
 
 
 if __name__ == "__main__":
