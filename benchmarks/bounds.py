@@ -2,11 +2,13 @@
 
 Both sides start from images, labels and a loaded network, and take turns. A ratio is the peer's
 time over ours. Our peak memory is that of the warm-up, before the peer's network is made.
+
+The losses are those of the first step. Ours allows for rounding, which adds up to about 1% in
+float32. For forward+backward the bounds differ too: the peer carries a lower and an upper form.
 """
 
 import copy
 import importlib.util
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -160,5 +162,7 @@ def training(data: Data, network: str, method: str) -> Row:
         peer = work.peer(model, images)
         sides.append(stepper(peer.module, peer.loss))
         theirs = sides[1]()
-        row |= {"peer loss": f"{theirs:.6g}", "agree": math.isclose(loss, theirs, rel_tol=1e-3)}
+        row |= {"peer loss": f"{theirs:.6g}", "gap %": 100 * (loss / theirs - 1)}
+        if method in CHEAP and abs(row["gap %"]) > 2:
+            row["failure"] = "the losses disagree"
     return row | _compared(race(sides, data.repeats))

@@ -40,7 +40,7 @@ def _coefficients(data: Data, d: int, change: str, method: str) -> Callable[[], 
 
 def _pixels(data: Data, count: int, change: str, method: str) -> Callable[[], Any]:
     shape = 3, (side := round(count**0.5)), side
-    net, images = bp.load(untrained_cnn(side), shape), torch.rand(data.capped(10), *shape)
+    net, images = bp.load(untrained_cnn(side), shape), torch.rand(data.capped(4), *shape)
     return _bound(net, (images.to(data.device), [0] * len(images)), CHANGES[change], method)
 
 
@@ -51,10 +51,11 @@ ROWS = [
     ("images", 200, 2000, "Linf", "crown"),
     ("images", 1000, 10_000, "Linf", "interval"),
     ("coefficients", 6, 60, "Cosine", "forward"),
+    # Past 64 coefficients the forward form is an interval, so this ratio can be below 1.
     ("coefficients", 60, 600, "Cosine", "forward"),
     ("pixels", 24**2, 76**2, "Fourier", "forward"),
     ("pixels", 72**2, 228**2, "Fourier", "forward"),
-    ("pixels", 72**2, 228**2, "Rotate", "forward"),
+    ("pixels", 24**2, 76**2, "Rotate", "forward"),
 ]
 
 

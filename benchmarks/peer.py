@@ -35,12 +35,12 @@ class Encoded(nn.Module):
     def __init__(self, model: nn.Module, basis: Tensor) -> None:
         super().__init__()
         self.model, self.shape = model, basis.shape[1:]
-        self.encoder = nn.Linear(len(basis), math.prod(self.shape), bias=False)
-        self.encoder.weight = nn.Parameter(basis.flatten(1).T.contiguous(), requires_grad=False)
+        self.register_buffer("encoder", basis.flatten(1).T.contiguous())
         self.train(model.training)
 
-    def forward(self, t: Tensor, images: Tensor) -> Tensor:
-        x = self.encoder(t).view(-1, *self.shape) + images
+    def forward(self, t: Tensor, pixels: Tensor) -> Tensor:
+        # The image comes flat, since patch mode fails on a second input with rows and columns.
+        x = (F.linear(t, self.encoder) + pixels).view(-1, *self.shape)
         return self.model(1 - F.relu(1 - F.relu(x)))
 
 
@@ -54,7 +54,8 @@ class Peer:
         self.normalises = any(isinstance(m, nn.BatchNorm2d) and m.training for m in model.modules())
         if d:
             model = Encoded(model, eps / d * waves(d, images.shape[1:]).to(images.device))
-        example = (images.new_zeros(2, d), images[[0, -1]]) if d else (images[[0, -1]],)
+        pair = images[[0, -1]]
+        example = (pair.new_zeros(2, d), pair.flatten(1)) if d else (pair,)
         with warnings.catch_warnings(action="ignore"):
             self.module = BoundedModule(model, example, {"conv_mode": mode})
         self.module.train(model.training)
@@ -76,7 +77,7 @@ class Peer:
     def _inputs(self, images: Tensor) -> tuple[Any, ...]:
         if self.d:
             ones = images.new_ones(len(images), self.d)
-            return _box(0 * ones, -ones, ones), images
+            return _box(0 * ones, -ones, ones), images.flatten(1)
         return (_box(images, (images - self.eps).clamp_min(0), (images + self.eps).clamp_max(1)),)
 
 

@@ -22,7 +22,7 @@ import interfaces
 import sweep
 import torch
 from harness import Data
-from meters import forget_peak
+from meters import forget_peak, peak_megabytes
 from suites import Row, Suite, table
 
 import boundprop as bp
@@ -70,9 +70,11 @@ def chosen(cases: list[Row], rows: list[int] | None, where: list[str]) -> list[R
 
 
 def measured(suite: Suite, data: Data, case: Row) -> Row:
+    """A row's peak includes "start MB": the libraries, and whatever earlier rows left behind."""
     forget_peak()
+    start = {"start MB": peak_megabytes()}
     try:
-        return case | suite.measure(data, **case)
+        return case | suite.measure(data, **case) | start
     except Exception as error:
         traceback.print_exc()
         return case | {"failure": f"{type(error).__name__}: {error}"}
