@@ -66,8 +66,7 @@ def bounds(
     chosen = named(domain)
     with standard_arithmetic(), retained_heap():
         task = Task(trace(net, spec.images.shape[1:]), spec, device)
-        graph, region = Graph(task), task.pipeline.region
-        boxes = Boxes(torch.arange(len(spec), device=task.device), region.lower, region.upper)
+        graph, index = Graph(task), torch.arange(len(spec), device=task.device)
         # Forms are used on narrow sets, where the rounding of a float32 centre would show.
         precision = Precision(task.dtype, torch.float64 if chosen.carries else task.dtype)
         request = Request(precision, coefficients=coefficients, layers=layers)
@@ -75,7 +74,9 @@ def bounds(
 
         def summary(part: slice) -> dict[Any, Tensor]:
             clauses = task.clauses[part].with_negations() if upper else task.clauses[part]
-            bound = chosen.bound(graph, boxes[part], clauses, request)
+            region = task.pipeline.region[part]
+            boxes = Boxes(index[part], region.lower, region.upper)
+            bound = chosen.bound(graph, boxes, clauses, request)
             found: dict[Any, Tensor] = {"lower": round_down(bound.lower, task.dtype)}
             return found | (_linear(bound, rows) if coefficients else {}) | _layers(bound)
 

@@ -10,14 +10,16 @@ over the reals. With no generators it is an interval. Every operation adds its o
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from boundprop.layers import Activation, Add, Affine, Band, Shape
-from boundprop.rounding import floor, gamma, round_up
+from boundprop.fusion import fused
+from boundprop.layers import Activation, Add, Affine, Shape
+from boundprop.rounding import floor, gamma, round_up, spread
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +31,14 @@ class Enclosure:
         generators: B x d x *shape, or 1 x d x *shape when all B share them.
         error: B x *shape.
         radius: B x d. A bound on |t - t0|.
+        known_deviation: `deviation`, where the operation that made the enclosure could tell it.
     """
 
     centre: Tensor
     generators: Tensor
     error: Tensor
     radius: Tensor
+    known_deviation: Tensor | None = None
 
     @classmethod
     def within(cls, centre: Tensor, error: Tensor, radius: Tensor) -> "Enclosure":
@@ -49,9 +53,7 @@ class Enclosure:
 
     @classmethod
     def between(cls, lower: Tensor, upper: Tensor, radius: Tensor) -> "Enclosure":
-        centre = (lower + upper) * 0.5
-        half = torch.maximum(upper - centre, centre - lower)
-        return cls.within(centre, half * (1 + gamma(2, half.dtype)) + floor(half.dtype), radius)
+        return cls.within(*_ball(lower, upper), radius)
 
     @property
     def shape(self) -> Shape:
@@ -75,17 +77,14 @@ class Enclosure:
         """A bound on |x - centre|, short by at most gamma(d + 1)."""
         if not self.parameters:
             return self.error
-        if self.parameters == 1:
-            radius = self.radius.view(-1, *[1] * len(self.shape))
-            return torch.addcmul(self.error, self.generators[:, 0].abs(), radius)
-        size = self.generators.abs().reshape(len(self.generators), self.parameters, -1)
-        return (self.radius[:, None] @ size).view(self.error.shape) + self.error
+        if self.known_deviation is not None:
+            return self.known_deviation
+        radius = self.radius.view(*self.radius.shape, *[1] * len(self.shape))
+        return spread(self.generators, radius, 1).add_(self.error)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The box around the enclosure. An overflow in the centre makes one of its ends NaN."""
-        reach = torch.add(self.deviation, self.size, alpha=gamma(2, self.dtype))
-        centre, outward = self.centre.to(self.dtype), 1 + gamma(self.parameters + 5, self.dtype)
-        return torch.add(centre, reach, alpha=-outward), torch.add(centre, reach, alpha=outward)
+        return _ends(self.centre, self.deviation, 1 + gamma(self.parameters + 5, self.dtype))
 
     def __getitem__(self, index: Tensor | slice) -> "Enclosure":
         """Some of the B enclosures."""
@@ -97,7 +96,8 @@ class Enclosure:
         return Enclosure(move(self.centre), _mapped(move, [self]), move(self.error), self.radius)
 
     def widened(self, extra: Tensor | float) -> "Enclosure":
-        return replace(self, error=(self.error + extra) * (1 + gamma(2, self.dtype)))
+        error = (self.error + extra) * (1 + gamma(2, self.dtype))
+        return Enclosure(self.centre, self.generators, error, self.radius)
 
     def to(self, dtype: torch.dtype) -> "Enclosure":
         """The enclosure with all but its centre in a narrower format."""
@@ -127,35 +127,93 @@ class Enclosure:
         """What underflow can cost in one operation: on the centre, and on each generator."""
         return floor(self.dtype) * (1 + self.radius.sum(1).view(-1, *[1] * len(self.shape)))
 
-    def banded(self, band: Band) -> "Enclosure":
-        """The image under any function that lies in `band`."""
-        slope, offset, half = band
-        centre = torch.addcmul(offset, slope, self.centre)
-        error = torch.add(self.error, self.deviation, alpha=gamma(6, self.dtype))
-        error = torch.add(error, self.size, alpha=gamma(2, self.centre.dtype))
-        error = torch.addcmul(half, slope.abs(), error)
-        return Enclosure(centre, self.generators * slope[:, None], error, self.radius)
+    def banded(self, layer: Activation, lower: Tensor, upper: Tensor) -> "Enclosure":
+        """The image under an activation, of those values that lie between `lower` and `upper`."""
+        outward = 1 + gamma(self.parameters + 10, self.dtype)
+        slope, centre, error, deviation = _banded(
+            layer, lower, upper, self.centre, self.error, self.deviation, outward
+        )
+        return Enclosure(centre, self.generators * slope[:, None], error, self.radius, deviation)
+
+    def boxed(self, layer: Activation, lower: Tensor, upper: Tensor) -> "Enclosure":
+        """The same as an interval, which forgets the generators."""
+        centre, error = _boxed(layer, lower, upper)
+        return Enclosure.within(centre.to(self.centre.dtype), error, self.radius)
 
     def through(self, layer: Affine | Activation) -> "Enclosure":
         """The image under one layer."""
         if isinstance(layer, Affine):
             return affine(layer, [self])
-        if self.parameters:
-            return self.banded(layer.band(*self.bounds()))
-        return Enclosure.between(*layer.interval(*self.bounds()), self.radius)
+        return (self.banded if self.parameters else self.boxed)(layer, *self.bounds())
+
+
+@fused
+def _ball(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    centre = (lower + upper) * 0.5
+    half = torch.maximum(upper - centre, centre - lower)
+    return centre, half * (1 + gamma(2, half.dtype)) + floor(half.dtype)
+
+
+@fused
+def _ends(centre: Tensor, deviation: Tensor, outward: float) -> tuple[Tensor, Tensor]:
+    centre = centre.to(deviation.dtype)
+    reach = outward * (deviation + gamma(2, centre.dtype) * centre.abs())
+    return centre - reach, centre + reach
+
+
+@fused
+def _boxed(layer: Activation, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    return _ball(*layer.interval(lower, upper))
+
+
+@fused
+def _banded(layer: Activation, lower: Tensor, upper: Tensor, *form: Any) -> tuple[Tensor, ...]:
+    band = layer.band(lower, upper)
+    return band.slope, *_scaled(*band, *form)
+
+
+@fused
+def _scaled(
+    slope: Tensor,
+    offset: Tensor,
+    half: Tensor,
+    centre: Tensor,
+    error: Tensor,
+    deviation: Tensor,
+    outward: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The new centre, error and deviation. The last saves another pass over the generators."""
+    dtype = error.dtype
+    rounding = gamma(6, dtype) * deviation + gamma(2, centre.dtype) * centre.to(dtype).abs()
+    return (
+        offset + slope * centre,
+        half + slope.abs() * (error + rounding),
+        outward * (half + slope.abs() * (deviation + rounding)) + floor(dtype),
+    )
+
+
+@fused
+def with_rounding(
+    error: Tensor | float, centre: Tensor, of_centre: float, deviation: Tensor, of_rest: float
+) -> Tensor:
+    """`error`, plus relative errors of the centre and of the deviation from it."""
+    return error + of_rest * deviation + of_centre * centre.to(deviation.dtype).abs()
 
 
 def affine(layer: Affine, inputs: Sequence[Enclosure]) -> Enclosure:
     """The image under an affine layer: the centre and generators go through W, the error |W|."""
     first = inputs[0]
     centre = layer(*(x.centre for x in inputs))
-    generators = _mapped(layer.linear, inputs)
+    if not first.parameters:
+        generators = first.error.new_empty(1, 0, *centre.shape[1:])
+    else:
+        generators = _mapped(layer.linear, inputs)
     if not layer.terms:
         return Enclosure(centre, generators, layer.linear(*(x.error for x in inputs)), first.radius)
     of_rest = layer.roundoff(layer.terms, first.dtype)
     of_centre = layer.roundoff(layer.terms, centre.dtype) * (1 + of_rest)
-    errors = [x.error.add(x.deviation, alpha=of_rest).add(x.size, alpha=of_centre) for x in inputs]
-    error = layer.magnitude(*errors) + layer.bias_error(of_centre, first.error)
+    errors = [with_rounding(x.error, x.centre, of_centre, x.deviation, of_rest) for x in inputs]
+    error = layer.shifted(layer.magnitude(*errors), layer.bias_error(of_centre, first.error))
     return Enclosure(centre, generators, error, first.radius)
 
 

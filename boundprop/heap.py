@@ -16,9 +16,14 @@ _BLOCK = 2**25 - 2**17
 _BLOCKS = 12
 
 
+def lid() -> torch.Tensor:
+    """Freed memory is kept for as long as the result lives."""
+    torch.empty(_BLOCK + 2**16, dtype=torch.uint8, device="cpu")
+    return [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(_BLOCKS)][-1]
+
+
 @contextmanager
 def retained_heap() -> Iterator[None]:
-    torch.empty(_BLOCK + 2**16, dtype=torch.uint8, device="cpu")
-    lid = [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(_BLOCKS)][-1]
+    held = lid()
     yield
-    del lid
+    del held

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boundprop.fusion import fused
+
 
 def gamma(terms: int, dtype: torch.dtype) -> float:
     """The relative error of `terms` roundings, with room for the rounding of the bound itself."""
@@ -46,19 +48,32 @@ def round_up(x: Tensor, dtype: torch.dtype) -> Tensor:
     return -round_down(-x, dtype)
 
 
+@fused
 def sum_bracket(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The floats next below and above a + b, which are one float when the sum is exact.
 
     Knuth's error-free sum says to which side it was rounded. A little over half an ulp, added in
     that direction, then rounds to the neighbour.
     """
-    total, info = a + b, torch.finfo(torch.result_type(a, b))
-    with torch.no_grad():
-        share = total - a
-        side = (b - share).sub_(share.neg_().add_(total).sub_(a)).sign_()
-        step = total.abs().mul_(info.eps / 2 * (1 + info.eps)).add_(info.tiny * info.eps)
-    other = total + side.mul_(step).nan_to_num_(0.0)
+    total = a + b
+    share, info = total - a, torch.finfo(total.dtype)
+    side = ((b - share) - ((total - share) - a)).sign()
+    step = (side * (total.abs() * (info.eps / 2 * (1 + info.eps)) + info.tiny * info.eps)).detach()
+    other = total + torch.where(step.isnan(), 0.0, step)
     return torch.minimum(total, other), torch.maximum(total, other)
+
+
+@fused
+def reach(lower: Tensor, upper: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`, at least the distance from `centre` to either end, and at least `floor`."""
+    distance = torch.maximum(upper - centre, centre - lower).to(dtype)
+    return (distance * (1 + gamma(3, dtype))).clamp_min(floor(dtype))
+
+
+@fused
+def spread(coefficients: Tensor, radius: Tensor, axis: int) -> Tensor:
+    """How far a linear function can move when its arguments move by `radius`, up to rounding."""
+    return (coefficients.abs() * radius).sum(axis)
 
 
 def sum_down(a: Tensor, b: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ an upper bound is the lower bound of the negated row.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -120,11 +120,9 @@ class Substitution:
     def _relax(self, partial: _Partial, k: int, rows: Rows) -> None:
         if self.watch:
             self.watch(k, rows)
-        lines = (self.lines or self.sweep.lines)(k)
-        partial.offset = partial.offset + rows.dot(lines.offset) - rows.reach(lines.offset_gap)
-        slope, gap = rows.take(lines.slope)[:, None], rows.take(lines.slope_gap)[:, None]
-        values = (rows.values * slope).addcmul_(rows.size, gap, value=-1)
-        self._pass_on(partial, k, [replace(rows, values=values)])
+        rows, offset = rows.relaxed((self.lines or self.sweep.lines)(k))
+        partial.offset = partial.offset + offset
+        self._pass_on(partial, k, [rows])
 
     def _transpose(self, partial: _Partial, k: int, layer: Affine, rows: Rows) -> None:
         graph = self.sweep.graph

@@ -5,6 +5,7 @@ windows, lie at one place, so whatever is looked up for one of them serves all K
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from boundprop.fusion import fused
 from boundprop.layers import Add, Affine, Conv, Scale, Shape
+from boundprop.rounding import spread
 
 Pair = tuple[int, int]
 
@@ -62,10 +65,6 @@ class Rows:
             torch.arange(len(self), device=self.values.device) if self.owner is None else self.owner
         )
 
-    @cached_property
-    def size(self) -> Tensor:
-        return self.values.abs()
-
     def take(self, data: Tensor) -> Tensor:
         """What each group sees of B x *shape data (or 1 x *shape, shared), with zeros outside.
 
@@ -82,13 +81,17 @@ class Rows:
         starts = self._starts if len(data) > 1 else self._starts % math.prod(padded.shape[1:3])
         return runs.index_select(0, starts).view(len(self), h, w, channels)
 
-    def dot(self, data: Tensor) -> Tensor:
-        """Each row's inner product with its subproblem's `data`: G x K."""
-        return _inner(self.values, self.take(data))
-
     def reach(self, radius: Tensor) -> Tensor:
-        """The same for the rows' magnitudes."""
-        return _inner(self.size, self.take(radius))
+        """The inner product of each row's magnitudes with its subproblem's `radius`: G x K."""
+        return spread(self.values.flatten(2), self._beside(radius), 2)
+
+    def relaxed(self, lines: Sequence[Tensor]) -> tuple["Rows", Tensor]:
+        """The rows over an activation's input, and their G x K offsets, by its `Lines`."""
+        values, offset = _relaxed(self.values.flatten(2), *map(self._beside, lines))
+        return replace(self, values=values.view(self.values.shape)), offset
+
+    def _beside(self, data: Tensor) -> Tensor:
+        return self.take(data).flatten(1)[:, None]
 
     def project(self, generators: Tensor) -> Tensor:
         """Each row's inner product with d generators (B or 1 x d x *shape): G x K x d."""
@@ -210,11 +213,12 @@ class Rows:
         return (corner[:, None] + lines).flatten()
 
 
-def _inner(values: Tensor, seen: Tensor) -> Tensor:
-    flat = values.flatten(2)
-    if len(seen) == 1:
-        return flat @ seen.flatten()
-    return (seen.flatten(1)[:, None] @ flat.mT)[:, 0]
+@fused
+def _relaxed(
+    rows: Tensor, slope: Tensor, slope_gap: Tensor, offset: Tensor, offset_gap: Tensor
+) -> tuple[Tensor, Tensor]:
+    size = rows.abs()
+    return rows * slope - size * slope_gap, (rows * offset - size * offset_gap).sum(2)
 
 
 @dataclass(frozen=True, eq=False)

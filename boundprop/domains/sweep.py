@@ -16,10 +16,11 @@ from torch import Tensor
 from boundprop import clock
 from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing
-from boundprop.enclosure import Enclosure, affine
+from boundprop.enclosure import Enclosure, affine, with_rounding
+from boundprop.fusion import fused
 from boundprop.layers import Activation, Affine
 from boundprop.regions import Cell
-from boundprop.rounding import Precision, floor, gamma, round_up, total
+from boundprop.rounding import Precision, floor, gamma, reach, total
 from boundprop.specs.perturbation import Relaxation
 
 Ends = tuple[Tensor, Tensor]
@@ -53,8 +54,11 @@ class Extent(NamedTuple):
     """What is kept of a node's enclosure."""
 
     centre: Tensor
-    size: Tensor
     deviation: Tensor
+
+    @property
+    def size(self) -> Tensor:
+        return self.centre.to(self.deviation.dtype).abs()
 
 
 class Lines(NamedTuple):
@@ -134,7 +138,7 @@ class Sweep:
                 self.forms[k] = live[k]
             if k in graph.stops and not carry:
                 live[k] = self._boxed(live[k])
-            self.extents[k] = Extent(live[k].centre, live[k].size, live[k].deviation)
+            self.extents[k] = Extent(live[k].centre, live[k].deviation)
             if keep_bounds:
                 self.everything[k] = live[k].bounds()
             live = {i: x for i, x in live.items() if graph.last_use.get(i) != k}
@@ -193,24 +197,11 @@ class Sweep:
         """A relaxation of activation `k`. It absorbs the noise of an input that it alone uses."""
         layer, (i,) = self.graph.nodes[k].layer, self.graph.nodes[k].inputs
         assert isinstance(layer, Activation)
-        below, above = layer.relax(*self.ranges[k], alpha)
-        z, y = self.extents[i], self.extents[k]
-        centre, out = z.centre.to(self.dtype), y.centre.to(self.dtype)
-        least = torch.addcmul(below.offset - out, below.slope, centre)
-        most = torch.addcmul(above.offset - out, above.slope, centre)
-        slope, offset = torch.lerp(below.slope, above.slope, 0.5), torch.lerp(least, most, 0.5)
-        slope_gap, gap = above.slope - slope, most - offset
-
-        # Rounding: of the rows and the offsets, of what fed the input, and of the inner products.
-        room, rounded = z.size + z.deviation, gamma(14, self.dtype)
-        if i in self.graph.only_activated and (noise := self.noise(i)) is not None:
-            room.add_(noise, alpha=1 / rounded)
-        gap = torch.add(gap, offset.abs().add_(gap.abs()), alpha=self.roundoff(k))
-        gap.addcmul_(slope.abs().add_(slope_gap.abs()), room, value=rounded)
-        gap.add_(y.size, alpha=rounded)
-        if (stray := self.stray(k)) is not None:
-            gap = gap + stray
-        return Lines(slope, slope_gap, offset, gap)
+        noise = self.noise(i) if i in self.graph.only_activated else None
+        centres = *self.extents[i], self.extents[k].centre
+        return _lines(
+            layer, *self.ranges[k], alpha, *centres, noise, self.stray(k), self.roundoff(k)
+        )
 
     @_per_node
     def underflow(self, k: int) -> Tensor:
@@ -226,6 +217,7 @@ class Sweep:
         return gamma(self.graph.nodes[k].size + 4 * len(self.graph.nodes) + 16, self.dtype)
 
     @_per_node
+    @torch.no_grad()
     def noise(self, k: int) -> Tensor | None:
         """For an affine node, how far dy can be from W dx, the rounding of rows W included."""
         layer, inputs = self.graph.nodes[k].layer, self.graph.nodes[k].inputs
@@ -236,9 +228,9 @@ class Sweep:
         of_rows = layer.roundoff(layer.fan_out, self.dtype) * room
         extents = [self.extents[i] for i in inputs]
         noise = layer.magnitude(
-            *((x.size * of_centre).add(x.deviation, alpha=of_rows) for x in extents)
+            *(with_rounding(0.0, x.centre, of_centre, x.deviation, of_rows) for x in extents)
         )
-        noise = noise + layer.bias_error(of_centre, noise)
+        noise = layer.shifted(noise, layer.bias_error(of_centre, noise))
         return noise if (stray := self.stray(k)) is None else noise + stray
 
     @_per_node
@@ -261,24 +253,60 @@ class Sweep:
 
     def _activated(self, layer: Activation, z: Enclosure, bounds: Ends, met: bool) -> Enclosure:
         """With `met`, a neuron whose form is wider than its interval starts afresh from that."""
-        if z.parameters and not met:
-            return z.banded(layer.band(*bounds))
-        box = Enclosure.between(*layer.interval(*bounds), z.radius)
-        centre = box.centre.to(z.centre.dtype)
         if not z.parameters:
-            return Enclosure(centre, box.generators, box.error, z.radius)
-        form = z.banded(layer.band(*bounds))
+            return z.boxed(layer, *bounds)
+        form = z.banded(layer, *bounds)
+        if not met:
+            return form
+        box = z.boxed(layer, *bounds)
         keep = form.error < box.error
         generators = form.generators * keep[:, None]
         error = torch.where(keep, form.error, box.error)
-        return Enclosure(torch.where(keep, form.centre, centre), generators, error, z.radius)
+        return Enclosure(torch.where(keep, form.centre, box.centre), generators, error, z.radius)
 
     def _boxed(self, x: Enclosure) -> Enclosure:
         if not x.parameters:
             return x
         lower, upper = self.bounds(x)
-        reach = torch.maximum(upper - x.centre, x.centre - lower) * (1 + gamma(2, self.dtype))
-        return Enclosure.within(x.centre, round_up(reach, self.dtype), x.radius[:, :0])
+        return Enclosure.within(
+            x.centre, reach(lower, upper, x.centre, self.dtype), x.radius[:, :0]
+        )
+
+
+@fused
+def _lines(
+    layer: Activation, lower: Tensor, upper: Tensor, alpha: Tensor | None, *rest: Any
+) -> Lines:
+    below, above = layer.relax(lower, upper, alpha)
+    return _centred(*below, *above, *rest)
+
+
+@fused
+def _centred(
+    low: Tensor,
+    least: Tensor,
+    high: Tensor,
+    most: Tensor,
+    centre: Tensor,
+    deviation: Tensor,
+    out: Tensor,
+    noise: Tensor | None,
+    stray: Tensor | None,
+    roundoff: float,
+) -> Lines:
+    """The lines low z + least and high z + most, restated about the centres of z and of y."""
+    centre, out = centre.to(deviation.dtype), out.to(deviation.dtype)
+    least, most = least - out + low * centre, most - out + high * centre
+    slope, offset = high - 0.5 * (high - low), most - 0.5 * (most - least)
+    slope_gap, gap = high - slope, most - offset
+
+    # Rounding: of the rows and the offsets, of what fed the input, and of the inner products.
+    room, rounded = centre.abs() + deviation, gamma(14, deviation.dtype)
+    if noise is not None:
+        room = room + noise * (1 / rounded)
+    gap = gap + roundoff * (offset.abs() + gap.abs())
+    gap = gap + rounded * (slope.abs() + slope_gap.abs()) * room + rounded * out.abs()
+    return Lines(slope, slope_gap, offset, gap if stray is None else gap + stray)
 
 
 def _alike(inputs: list[Enclosure]) -> list[Enclosure]:

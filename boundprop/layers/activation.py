@@ -5,6 +5,7 @@ for any slope, so slopes may be chosen by a heuristic or by an optimiser, in rou
 """
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from functools import reduce
 from typing import NamedTuple
@@ -37,10 +38,12 @@ class Activation(ABC):
     Attributes:
         breakpoints: Where a search may split the input: the kinks of a piecewise-linear function.
         piecewise_linear: Whether f is linear between its breakpoints.
+        fusable: Whether its bounds can be part of a `fused` formula. It is then hashed by value.
     """
 
     breakpoints: tuple[float, ...] = ()
     piecewise_linear: bool = False
+    fusable: bool = False
 
     @abstractmethod
     def __call__(self, z: Tensor) -> Tensor: ...
@@ -74,7 +77,7 @@ class Activation(ABC):
         if not self.piecewise_linear:
             return lower < upper
         crossed = [(lower < point) & (upper > point) for point in self.breakpoints]
-        return reduce(torch.logical_or, crossed or [torch.zeros_like(lower, dtype=torch.bool)])
+        return reduce(operator.or_, crossed or [torch.zeros_like(lower, dtype=torch.bool)])
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Bounds on f over [lower, upper]."""

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from boundprop.fusion import fused
 from boundprop.rounding import floor, gamma
 
 Shape = tuple[int, ...]
@@ -30,11 +31,10 @@ class Constant:
     def magnitude(self, x: Tensor) -> Tensor:
         """|value|, raised where it is so small that its cast may have underflowed."""
 
+        layout = torch.channels_last if self.value.ndim == 4 else torch.contiguous_format
+
         def make() -> Tensor:
-            info = torch.finfo(x.dtype)
-            size = self.value.abs()
-            least = size.detach().sign().to(x) * (2 * info.tiny / info.eps)
-            return torch.maximum(size.to(x), least)
+            return _magnitude(self.value.to(x.device), x.dtype).contiguous(memory_format=layout)
 
         return self.derive("magnitude", x, make)
 
@@ -46,6 +46,12 @@ class Constant:
         if key not in self._cache:
             self._cache[key] = make().detach()
         return self._cache[key]
+
+
+@fused
+def _magnitude(value: Tensor, dtype: torch.dtype) -> Tensor:
+    size, info = value.abs(), torch.finfo(dtype)
+    return torch.maximum(size.to(dtype), (size > 0).to(dtype) * (2 * info.tiny / info.eps))
 
 
 class Affine(ABC):
@@ -67,7 +73,7 @@ class Affine(ABC):
         self, bias: Tensor | None = None, bias_size: Tensor | None = None, folded: int = 0
     ) -> None:
         self.bias = None if bias is None else Constant(bias)
-        self.bias_size = self.bias if bias_size is None else Constant(bias_size)
+        self.bias_size = self.bias if bias_size is None else Constant(bias_size.detach())
         self.folded = folded
 
     @abstractmethod
@@ -84,7 +90,11 @@ class Affine(ABC):
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         y = self.linear(*inputs)
-        return y if self.bias is None else y + self.bias.like(y)
+        return y if self.bias is None else self.shifted(y, self.bias.like(y))
+
+    def shifted(self, y: Tensor, shift: Tensor | float) -> Tensor:
+        """y + shift, for a result y of `linear` or `magnitude` that has no other use."""
+        return y + shift
 
     def roundoff(self, terms: int, dtype: torch.dtype) -> float:
         """The relative error of a sum of `terms` products with this layer's weights."""
@@ -94,7 +104,11 @@ class Affine(ABC):
         """The part of the output's rounding error that does not depend on the input."""
         if self.bias_size is None:
             return floor(like.dtype)
-        return self.bias_size.magnitude(like) * relative + floor(like.dtype)
+        size = self.bias_size
+        with torch.no_grad():
+            return size.derive(
+                relative, like, lambda: size.magnitude(like) * relative + floor(like.dtype)
+            )
 
 
 class Weighted(Affine):
@@ -118,6 +132,9 @@ class Weighted(Affine):
 
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self.product(radii[0], self.weight.magnitude(radii[0]))
+
+    def shifted(self, y: Tensor, shift: Tensor | float) -> Tensor:
+        return y.add_(shift)
 
 
 class Dense(Weighted):

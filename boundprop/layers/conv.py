@@ -43,7 +43,8 @@ class Conv(Weighted):
         top, left, bottom, right = self.padding
         if (top, left) != (bottom, right):
             x, top, left = F.pad(x, (0, 0, left, right, top, bottom)), 0, 0
-        maps = x.permute(0, 3, 1, 2)
+        # Only its strides tell torch that a map of one channel is channels-last.
+        maps = (x if self._channels > 1 else x.reshape(-1).view(x.shape)).permute(0, 3, 1, 2)
         maps = F.conv2d(maps, weight, None, self.stride, (top, left), self.dilation, self.groups)
         return maps.permute(0, 2, 3, 1).contiguous()
 

@@ -1,10 +1,10 @@
 """Piecewise-linear activations: f(z) - slope z has its extremes at the ends and the kinks."""
 
 import math
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from boundprop.layers.activation import Activation, Band, Line
@@ -77,6 +77,7 @@ class LeakyReLU(PiecewiseLinear):
         return share + (1 - share) * self.slope.like(lower)
 
 
+@dataclass(unsafe_hash=True)
 class Clamp(PiecewiseLinear):
     """min(max(z, low), high), as one three-piece function. Either limit may be infinite.
 
@@ -85,11 +86,16 @@ class Clamp(PiecewiseLinear):
     from 0 up to that of the chord to the far end. Rounding that slope costs a few ulps of b - a.
     """
 
-    def __init__(self, low: float = -math.inf, high: float = math.inf) -> None:
+    low: float = -math.inf
+    high: float = math.inf
+
+    fusable = True
+
+    def __post_init__(self) -> None:
         # Crossed limits give the constant `high`, as in torch.
-        self.low, self.high = min(low, high), high
-        self.breakpoints = tuple(point for point in (self.low, high) if math.isfinite(point))
-        limits = torch.tensor([self.low, high], dtype=torch.float64, device="cpu")
+        self.low = min(self.low, self.high)
+        self.breakpoints = tuple(point for point in (self.low, self.high) if math.isfinite(point))
+        limits = torch.tensor([self.low, self.high], dtype=torch.float64, device="cpu")
         self._narrow = limits.float().tolist()
 
     def __call__(self, z: Tensor) -> Tensor:
@@ -103,10 +109,10 @@ class Clamp(PiecewiseLinear):
         a, b = self(lower), self(upper)
         rise, relative = b - a, gamma(12, a.dtype)
         slope = _ratio(rise, upper - lower)
-        rest = torch.rsub(slope, 0.5, alpha=0.5)
+        rest = 0.5 - 0.5 * slope
         offset = (a + b) * rest
-        half = torch.add(rise * (rest + relative), offset.abs(), alpha=relative)
-        return Band(slope, offset, self._padded(half.add_(floor(a.dtype)), a, b))
+        half = rise * (rest + relative) + relative * offset.abs() + floor(a.dtype)
+        return Band(slope, offset, self._padded(half, a, b))
 
     def relax(self, lower: Tensor, upper: Tensor, alpha: Tensor | None = None) -> tuple[Line, Line]:
         a, b = self(lower), self(upper)
@@ -121,8 +127,8 @@ class Clamp(PiecewiseLinear):
         least, most = a * (1 - below), b * (1 - above)
         room = self._padded(rise * relative + floor(a.dtype), a, b)
         return (
-            Line(below, least - torch.add(room, least.abs(), alpha=relative)),
-            Line(above, most + torch.add(room, most.abs(), alpha=relative)),
+            Line(below, least - (room + relative * least.abs())),
+            Line(above, most + (room + relative * most.abs())),
         )
 
     def _limits(self, z: Tensor) -> list[float]:
@@ -136,10 +142,12 @@ class Clamp(PiecewiseLinear):
         return bound + (gamma(3, bound.dtype) * size + floor(bound.dtype))
 
 
+@dataclass(frozen=True)
 class ReLU(PiecewiseLinear):
     """max(z, 0). Most of a bound's elementwise work is here, so its lines are closed forms."""
 
     breakpoints = (0.0,)
+    fusable = True
 
     def __call__(self, z: Tensor) -> Tensor:
         return z.relu()
@@ -149,16 +157,14 @@ class ReLU(PiecewiseLinear):
 
     def band(self, lower: Tensor, upper: Tensor) -> Band:
         slope, offset = self._chord(lower, upper, 0.5)
-        least = offset.new_full((), floor(offset.dtype))
-        return Band(slope, offset, torch.add(least, offset, alpha=1 + gamma(6, offset.dtype)))
+        return Band(slope, offset, offset * (1 + gamma(6, offset.dtype)) + floor(offset.dtype))
 
     def relax(self, lower: Tensor, upper: Tensor, alpha: Tensor | None = None) -> tuple[Line, Line]:
-        slope, gap = self._chord(lower, upper, 1.0)
-        if alpha is None:
-            below = slope.detach().round()
-        else:
-            below = torch.where(self.unstable(lower, upper), alpha, slope.detach().round())
-        return Line(below, gap.new_zeros(())), Line(slope, gap)
+        above, gap = self._chord(lower, upper, 1.0)
+        below = above.detach().round()
+        if alpha is not None:
+            below = torch.where(self.unstable(lower, upper), alpha, below)
+        return Line(below, gap.new_zeros(())), Line(above, gap)
 
     def _chord(self, lower: Tensor, upper: Tensor, share: float) -> tuple[Tensor, Tensor]:
         """The slope of the upper line, and a share of its offset.
@@ -167,12 +173,13 @@ class ReLU(PiecewiseLinear):
         overflowed. A stable neuron gets a slope of exactly 0 or 1, and no offset.
         """
         above, below = upper.relu(), lower.clamp_max(0)
-        slope = above / (above - below).clamp_min_(torch.finfo(lower.dtype).tiny)
-        depth = torch.minimum(slope * below, (slope - 1).mul_(above))
+        slope = above / (above - below).clamp_min(torch.finfo(lower.dtype).tiny)
+        depth = torch.minimum(slope * below, (slope - 1) * above)
         return slope, depth * (-share * (1 + gamma(4, lower.dtype)))
 
 
 def _ratio(rise: Tensor, run: Tensor) -> Tensor:
     """rise / run, or less where either `run` or the result is too small to be accurate."""
     tiny = torch.finfo(run.dtype).tiny
-    return F.threshold(rise / run.clamp_min(tiny), tiny, 0.0)
+    ratio = rise / run.clamp_min(tiny)
+    return torch.where(ratio <= tiny, 0.0, ratio)

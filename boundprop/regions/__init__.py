@@ -1,5 +1,6 @@
 """Sets of parameters. Layers and attacks know them only through this interface."""
 
+from boundprop.regions.around import Around
 from boundprop.regions.balls import L1Ball, L2Ball
 from boundprop.regions.cell import Cell, Product
 from boundprop.regions.planar import Discs, Sectors
@@ -7,6 +8,7 @@ from boundprop.regions.region import Hyperbox, Region
 from boundprop.regions.shrink import shrunk
 
 __all__ = [
+    "Around",
     "Cell",
     "Discs",
     "Hyperbox",

@@ -7,8 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from boundprop.fusion import fused
 from boundprop.regions.region import Hyperbox, Region
-from boundprop.rounding import floor, gamma
+from boundprop.rounding import floor, gamma, reach, spread
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 class Product:
@@ -23,11 +28,11 @@ class Product:
 
     @cached_property
     def lower(self) -> Tensor:
-        return torch.cat([part.lower for part in self.parts], 1)
+        return _joined([part.lower for part in self.parts])
 
     @cached_property
     def upper(self) -> Tensor:
-        return torch.cat([part.upper for part in self.parts], 1)
+        return _joined([part.upper for part in self.parts])
 
     def project(self, points: Tensor) -> Tensor:
         return self._each(points, lambda part, t: part.project(t))
@@ -47,7 +52,7 @@ class Product:
 
     def _each(self, points: Tensor, act: Callable[[Region, Tensor], Tensor]) -> Tensor:
         pairs = zip(self.parts, points.split(self.sizes, 1), strict=True)
-        return torch.cat([act(part, t) for part, t in pairs], 1)
+        return _joined([act(part, t) for part, t in pairs])
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,33 +72,37 @@ class Cell:
         cls, region: Region, lower: Tensor, upper: Tensor, centre: torch.dtype, dtype: torch.dtype
     ) -> "Cell":
         """The cell around a float64 box, with its centre and its radius in the given formats."""
-        middle = (lower * 0.5).add_(upper, alpha=0.5).to(centre)
-        exact = middle.double()
-        reach = torch.maximum(upper - exact, exact - lower).to(dtype) * (1 + gamma(3, dtype))
-        # `floor` covers underflow only if no input is more exact than it, and none much wider
-        # than its inverse.
-        radius = reach.clamp_min(floor(dtype))
-        return cls(region, middle, radius.masked_fill(radius > 1 / floor(dtype), torch.inf))
+        return cls(region, *_covering(lower, upper, centre, dtype))
 
     @property
     def is_box(self) -> bool:
         return isinstance(self.region, Hyperbox)
 
     def __getitem__(self, index: Tensor | slice) -> "Cell":
-        region = self.region if self.is_box else self.region[index]  # a box never reads it
-        return Cell(region, self.centre[index], self.radius[index])
+        return Cell(self.region.support(index), self.centre[index], self.radius[index])
 
     def minimize(self, rows: Tensor) -> Tensor:
         """A sound lower bound on rows (t - centre): B x K x P gives B x K."""
-        size, region, dtype = rows.abs(), self.region, rows.dtype
+        region, dtype = self.region, rows.dtype
         if self.is_box:
-            reach = (size @ self.radius[..., None])[..., 0]
-            return reach * -(1 + gamma(region.size + 2, dtype)) - floor(dtype)
+            fall = spread(rows, self.radius[:, None], 2)
+            return fall * -(1 + gamma(region.size + 2, dtype)) - floor(dtype)
 
-        centre = self.centre.to(dtype)
+        size, centre = rows.abs(), self.centre.to(dtype)
         by_box = -region.grouped(size * self.radius[:, None])
         by_region = region.minima(rows) - region.grouped(rows * centre[:, None])
         best = torch.maximum(by_box, by_region)
         shift = (size @ (centre.abs() + floor(dtype))[..., None])[..., 0]
         room = gamma(best.shape[-1] + region.width + 24, dtype) * (best.abs().sum(-1) + 2 * shift)
         return best.sum(-1) - room - floor(dtype)
+
+
+@fused
+def _covering(
+    lower: Tensor, upper: Tensor, centre: torch.dtype, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    middle = (0.5 * lower + 0.5 * upper).to(centre)
+    radius = reach(lower, upper, middle, dtype)
+    # `floor` covers underflow only if no input is more exact than it, and none much wider than its
+    # inverse.
+    return middle, torch.where(radius > 1 / floor(dtype), torch.inf, radius)

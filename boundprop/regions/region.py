@@ -37,6 +37,10 @@ class Region(ABC):
         vars(chosen).update({k: v[index] for k, v in stacked.items()})
         return chosen
 
+    def support(self, index: Tensor | slice) -> Self:
+        """As much of some inputs' sets as a `Cell` reads."""
+        return self[index]
+
     def grouped(self, terms: Tensor) -> Tensor:
         """The sum over each group: ... x P gives ... x groups."""
         return terms.unflatten(-1, (-1, self.width)).sum(-1)
@@ -89,6 +93,9 @@ class Hyperbox(Region):
     ) -> None:
         self.lower, self.upper = lower, upper
         self.inner_lower, self.inner_upper = inner or (lower, upper)
+
+    def support(self, index: Tensor | slice) -> Self:
+        return self  # a cell of a box reads only its size
 
     def minima(self, rows: Tensor) -> Tensor:
         lower, upper = self.lower[:, None].to(rows), self.upper[:, None].to(rows)

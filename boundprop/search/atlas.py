@@ -18,7 +18,7 @@ class Atlas:
     """Collects boxes, if the parameters are a few named numbers."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        point = pipeline.region.lower[0]
+        point = pipeline.region[:1].lower[0]
         named = pipeline.describe(point, 0) if len(point) <= _MOST_PARAMETERS else {}
         plain = len(named) == len(point) and all(isinstance(v, float) for v in named.values())
         self.names = tuple(named) if plain else ()

@@ -24,7 +24,8 @@ class Falsifier:
     def __init__(self, task: Task, ledger: Ledger, attack: Attack, stops: bool) -> None:
         self.task, self.ledger, self.attack, self.stops = task, ledger, attack, stops
         self.generator = torch.Generator().manual_seed(0)
-        self.worst = torch.zeros_like(task.pipeline.region.lower)
+        images = task.pipeline.images
+        self.worst = images.new_zeros(len(images), sum(task.pipeline.region.sizes))
         self.margin = self.worst.new_full((len(self.worst),), math.inf)
         self.due = torch.zeros_like(ledger.query)
         self.respite = torch.zeros_like(self.margin)

@@ -45,7 +45,7 @@ class Search:
         self.branches = any(stage.splitter for stage in stages)
         self.precisions = [Precisions(graph, stage.domain, execution) for stage in stages]
         self.frontier, self.paces = Frontier(), dict[tuple[int, int], Pace]()
-        self.goal = self.region.lower.new_zeros(len(self.region.lower))
+        self.goal = graph.pipeline.images.new_zeros(len(graph.pipeline.images))
         self.scale = torch.zeros_like(self.goal)
 
     def run(self, index: Tensor, goal: Tensor, scale: Tensor) -> None:

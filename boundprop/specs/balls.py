@@ -21,7 +21,8 @@ class _Norm(Perturbation):
 
     def bind(self, context: Context) -> Step:
         """Clipping only shortens the noise, so on known images the clip is a cut of the ball."""
-        radii, cut = per_pixel("eps", self.eps, context.images), None
+        radii = per_pixel("eps", self.eps, context.images).expand_as(context.images).flatten(1)
+        cut = None
         if context.first and context.clip is not None:
             back = -context.images.detach().flatten(1)
             low, high = (back.new_tensor(end) for end in context.clip)

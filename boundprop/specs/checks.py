@@ -17,7 +17,7 @@ def finite(name: str, value: Any) -> Tensor:
         tensor = _copied(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SpecError(f"{name} must be a number or an array of numbers, not {value!r}") from error
-    if tensor.numel() and not math.isfinite(tensor.detach().abs().max()):
+    if tensor.numel() and not all(map(math.isfinite, tensor.detach().aminmax())):
         where = (~tensor.isfinite()).nonzero()[0].tolist()
         place = f" at {where}" if where else ""
         raise SpecError(f"{name} must be finite, but holds {tensor[tuple(where)].item()}{place}")

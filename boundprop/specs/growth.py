@@ -44,7 +44,7 @@ def grown(spec: Spec, factor: Any, index: Any = None) -> Spec:
     return Spec(
         spec.images[index],
         None if spec.labels is None else spec.labels[index],
-        [_grown(part, factors, spec.images, index) for part in spec.perturbations],
+        [grown_part(part, factors, spec.images, index) for part in spec.perturbations],
         _chosen_property(spec.property, index, len(spec)),
         clip=spec.clip,
     )
@@ -58,7 +58,11 @@ def grows_by_input(spec: Spec) -> bool:
     )
 
 
-def _grown(part: Perturbation, factors: Tensor, images: Tensor, index: Tensor) -> Perturbation:
+def grown_part(
+    part: Perturbation, factors: Tensor, images: Tensor, index: Tensor | slice
+) -> Perturbation:
+    """One perturbation of float64 `images`, grown for those at `index`."""
+
     def stretched(ends: Any, rest: Any, least: float = -math.inf, most: float = math.inf) -> Any:
         lo, hi = (_chosen(end, index) for end in ends)
         anchor = checks.finite("rest", rest).to(lo).clamp(lo, hi)
@@ -68,18 +72,20 @@ def _grown(part: Perturbation, factors: Tensor, images: Tensor, index: Tensor) -
 
     match part:
         case Linf() | L1() | L2():
-            eps = per_pixel("eps", part.eps, images)[index] * factors.to(images)[:, None]
-            return replace(part, eps=eps.view(-1, *images.shape[1:]))
+            eps = per_pixel("eps", part.eps, images)
+            eps = eps[index] if len(eps) > 1 else eps
+            return replace(part, eps=eps * factors.to(eps).view(-1, *[1] * (eps.ndim - 1)))
         case Box():
             ends = [
-                checks.finite("end", x).to(images).expand_as(images)
-                for x in (part.lower, part.upper)
+                checks.broadcast(name, checks.finite(name, end).to(images), images.shape)
+                for name, end in (("lower", part.lower), ("upper", part.upper))
             ]
             lower, upper = (end[index] for end in ends)
             anchor = images[index].clamp(lower, upper)
             return Box(*(torch.lerp(anchor, end, factors.item()) for end in (lower, upper)))
         case Fourier() | Cosine() if part.pixel_eps is not None:
-            radii = checks.finite("pixel_eps", part.pixel_eps).flatten().expand(len(images))
+            radii = checks.finite("pixel_eps", part.pixel_eps).flatten()
+            radii = checks.broadcast("pixel_eps", radii, images.shape[:1])
             return replace(part, pixel_eps=radii[index] * factors.to(radii))
         case Fourier() | Cosine() if part.eps is not None:
             return replace(part, eps=_chosen(part.eps, index) * factors.item())
@@ -105,7 +111,7 @@ def _grown(part: Perturbation, factors: Tensor, images: Tensor, index: Tensor) -
     raise SpecError(f"there is no rule by which {type(part).__name__} grows")
 
 
-def _chosen(value: Any, index: Tensor) -> Tensor:
+def _chosen(value: Any, index: Tensor | slice) -> Tensor:
     """An array for the chosen inputs. Only one of four axes can run along the inputs."""
     tensor = checks.finite("value", value)
     return tensor[index] if tensor.ndim == 4 and len(tensor) > 1 else tensor

@@ -62,7 +62,7 @@ class Pipeline:
         sizes = self.region.sizes
         boxes = zip(self.steps, lower.split(sizes, 1), upper.split(sizes, 1), strict=True)
         return [
-            Cell.covering(step.region[index], low, high, precision.centre, precision.dtype)
+            Cell.covering(step.region.support(index), low, high, precision.centre, precision.dtype)
             for step, low, high in boxes
         ]
 

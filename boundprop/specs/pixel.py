@@ -1,5 +1,6 @@
 """Sets of pixels: each pixel, or each pixel's noise, is a parameter."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,13 @@ from torch import Tensor
 from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
 from boundprop.layers import Reshape
-from boundprop.regions import Hyperbox, Region
-from boundprop.rounding import sum_bracket
+from boundprop.regions import Around, Hyperbox, Region
 from boundprop.specs import checks
 from boundprop.specs.perturbation import NARROW, Additive, Context, Perturbation, Relaxation, Step
 
 
 def per_pixel(name: str, value: Any, images: Tensor) -> Tensor:
-    """A number for each image, channel or pixel, as N x pixels.
+    """A number for each image, channel or pixel, with as many axes as the images.
 
     Shapes broadcast as in torch, except that a plain list is one value for each image or channel.
     """
@@ -30,7 +30,8 @@ def per_pixel(name: str, value: Any, images: Tensor) -> Tensor:
                 "reshape it to say which axis it runs along"
             )
         tensor = tensor.view(-1, *[1] * (images.ndim - axes[0] - 1))
-    return checks.broadcast(name, tensor, images.shape).flatten(1)
+    checks.broadcast(name, tensor, images.shape)
+    return tensor.view(*[1] * (images.ndim - tensor.ndim), *tensor.shape)
 
 
 class Noise(Additive):
@@ -45,49 +46,59 @@ class Noise(Additive):
 
 
 class Pixels(Step):
-    """Replaces the image by a member of a box. When few pixels vary, only those are parameters."""
+    """Replaces the image by a member of a box, which is in the clip range.
+
+    When few pixels vary, only those are parameters.
+    """
 
     exact = keeps_range = True
 
     def __init__(self, box: Hyperbox, context: Context) -> None:
-        ends = [box.lower, box.upper, box.inner_lower, box.inner_upper]
-        if context.clip is not None:
-            low, high = context.clip
-            if box.lower.max() > high or box.upper.min() < low:
-                raise SpecError(
-                    f"the box lies outside the clip range {context.clip}: see clip=None"
-                )
-            ends = [end.clamp(low, high) for end in ends]
         self.shape = tuple(context.images.shape[1:])
-        self.images, self.fixed, self.varying = context.images.flatten(1), ends[0], None
-        varying = (ends[1] - ends[0]).amax(0).nonzero()[:, 0]
-        if len(varying) <= NARROW < box.size:
-            self.varying = varying if len(varying) else varying.new_zeros(1)
-            ends = [end[:, self.varying] for end in ends]
-        self.region = Hyperbox(ends[0], ends[1], (ends[2], ends[3]))
+        self.images, self.box, self.region = context.images.flatten(1), box, box
+        self.varying, first = None, box[:1]
+        if (first.lower < first.upper).sum() <= NARROW < box.size:
+            varying = (box.lower < box.upper).any(0).nonzero()[:, 0]
+            if len(varying) <= NARROW:
+                self.varying = varying if len(varying) else varying.new_zeros(1)
+                ends = box.lower, box.upper, box.inner_lower, box.inner_upper
+                lower, upper, *inner = (end[:, self.varying] for end in ends)
+                self.region = Hyperbox(lower, upper, (inner[0], inner[1]))
+
+    @classmethod
+    def clipped(cls, box: Hyperbox, context: Context) -> "Pixels":
+        """The step for the part of any box that is in the clip range."""
+        if (clip := context.clip) is None:
+            return cls(box, context)
+        if box.lower.max() > clip[1] or box.upper.min() < clip[0]:
+            raise SpecError(f"the box lies outside the clip range {clip}: see clip=None")
+        inner = box.inner_lower.clamp(*clip), box.inner_upper.clamp(*clip)
+        return cls(Hyperbox(box.lower.clamp(*clip), box.upper.clamp(*clip), inner), context)
 
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
-        return self._placed(self.fixed[index].to(parameters), parameters)
+        if self.varying is None:
+            return parameters.view(len(parameters), *self.shape)
+        return self._placed(self.box.lower[index].to(parameters), parameters)
 
     def enclose(
         self, images: Enclosure, parameters: Enclosure, index: Tensor, relaxation: Relaxation
     ) -> Enclosure:
         if self.varying is None:
             return parameters.rearranged(lambda t: t.view(len(t), *self.shape))
-        zeros = torch.zeros_like(parameters.centre[:1, :1]).expand(1, self.fixed.shape[1])
-        moved = parameters.rearranged(lambda t: self._placed(zeros.expand(len(t), -1), t))
-        rest = self._placed(self.fixed[index], torch.zeros_like(parameters.centre).double())
+        moved = parameters.rearranged(lambda t: self._placed(t.new_zeros(len(t), self.box.size), t))
+        rest = self._placed(self.box.lower[index], torch.zeros_like(parameters.centre).double())
         return Enclosure.constant(rest, parameters.radius) + moved
 
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
-        return {"pixels": self._placed(self.fixed[index, None], parameters[None])[0]}
+        one = torch.tensor([index], device=parameters.device)
+        return {"pixels": self.apply(self.images[one], parameters[None], one)[0]}
 
     def neutral(self, index: Tensor) -> Tensor:
         return self.images[index] if self.varying is None else self.images[index][:, self.varying]
 
     def _placed(self, fixed: Tensor, parameters: Tensor) -> Tensor:
-        flat = parameters if self.varying is None else fixed.index_copy(1, self.varying, parameters)
-        return flat.view(len(flat), *self.shape)
+        assert self.varying is not None
+        return fixed.index_copy(1, self.varying, parameters).view(len(fixed), *self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +111,13 @@ class Linf(Perturbation):
         checks.non_negative("eps", self.eps)
 
     def bind(self, context: Context) -> Step:
-        eps, x = per_pixel("eps", self.eps, context.images), context.images.flatten(1)
+        images, eps = context.images, per_pixel("eps", self.eps, context.images)
         if not context.first:
-            return Noise(Hyperbox(-eps, eps), tuple(context.images.shape[1:]))
-        (lower, inner_lower), (inner_upper, upper) = sum_bracket(x, -eps), sum_bracket(x, eps)
-        return Pixels(Hyperbox(lower, upper, (inner_lower, inner_upper)), context)
+            eps = eps.expand_as(images).flatten(1)
+            return Noise(Hyperbox(-eps, eps), tuple(images.shape[1:]))
+        eps = eps if eps[0].numel() == 1 else eps.expand(-1, *images.shape[1:])
+        clip = context.clip or (-math.inf, math.inf)
+        return Pixels(Around(images.flatten(1), eps.flatten(1), clip), context)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,4 +144,4 @@ class Box(Perturbation):
                 f"the box is empty: entry {p} of input {n} has lower = {lower[n, p].item()!r} "
                 f"above upper = {upper[n, p].item()!r}"
             )
-        return Pixels(Hyperbox(lower, upper), context)
+        return Pixels.clipped(Hyperbox(lower, upper), context)

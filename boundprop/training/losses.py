@@ -11,6 +11,7 @@ Losses add, and scale by numbers. Random draws come from torch's global generato
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
@@ -24,7 +25,7 @@ from boundprop.errors import SpecError
 from boundprop.rounding import Precision
 from boundprop.specs import checks
 from boundprop.specs.frequency import AmplitudeMix
-from boundprop.specs.growth import grown
+from boundprop.specs.growth import grown_part
 from boundprop.specs.perturbation import Perturbation
 from boundprop.specs.pipeline import Pipeline
 from boundprop.specs.spec import Spec, as_list
@@ -105,15 +106,15 @@ class _OverASet(Loss):
         """The batch's specification, and its sets at a share of their radius."""
         images, given = batch.images.detach(), self.perturbations
         given = given(images) if callable(given) else _with_partners(given, len(images))
-        spec = Spec(images, batch.labels, given, clip=self.clip)
-        whole = spec.pipeline(images.device)
-        if radius == 1:
-            return spec, whole
-        try:
-            return spec, grown(spec, radius).pipeline(images.device)
-        except SpecError:
+        if radius < 1:
+            factor = torch.tensor([radius], dtype=torch.float64, device="cpu")
             # The user's own perturbation has no rule by which it grows, but any region can shrink.
-            return spec, whole.shrunk(radius, whole.mildest(_everyone(whole)))
+            with suppress(SpecError):
+                exact, everyone = images.double(), slice(None)
+                given, radius = [grown_part(p, factor, exact, everyone) for p in as_list(given)], 1
+        spec = Spec(images, batch.labels, given, clip=self.clip)
+        sets = spec.pipeline(images.device)
+        return spec, sets if radius == 1 else sets.shrunk(radius, sets.mildest(_everyone(sets)))
 
     def task(self, batch: Batch, radius: float) -> Task:
         spec, pipeline = self.sets(batch, radius)

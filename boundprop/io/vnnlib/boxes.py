@@ -77,7 +77,7 @@ class ExactBoxes(Perturbation):
     def bind(self, context: Context) -> Step:
         inner = torch.where(self.inner[0] > self.inner[1], self.nearest, self.inner)
         lower, upper, *within = torch.cat([self.outer, inner]).to(context.images.device)
-        return Pixels(Hyperbox(lower, upper, (within[0], within[1])), context)
+        return Pixels.clipped(Hyperbox(lower, upper, (within[0], within[1])), context)
 
     def around(self, input: Tensor) -> list[int]:
         """The boxes that hold `input` once they are rounded to its format."""
