@@ -46,9 +46,14 @@ def mnist_deepg() -> nn.Module:
     return convolutional(MNIST, [(32, 4, 2), (64, 4, 2)], 200)
 
 
-def fashion_deepg() -> nn.Module:
+def mnist_medium() -> nn.Module:
+    """The same at half the width: 4,804 ReLUs."""
+    return convolutional(MNIST, [(16, 4, 2), (32, 4, 2)], 100)
+
+
+def fashion_medium() -> nn.Module:
     """The same layers, for Fashion-MNIST."""
-    return convolutional(FASHION, [(32, 4, 2), (64, 4, 2)], 200)
+    return convolutional(FASHION, [(16, 4, 2), (32, 4, 2)], 100)
 
 
 def cifar_deepg() -> nn.Module:

@@ -70,9 +70,10 @@ def test_mistakes_are_refused_before_any_training(train, option, message, capsys
 
 
 @pytest.fixture
-def experiments(monkeypatch):
+def script(monkeypatch):
+    """Imports a file of models/."""
     monkeypatch.syspath_prepend(ROOT / "models")
-    return importlib.import_module("experiments")
+    return importlib.import_module
 
 
 @pytest.mark.parametrize(
@@ -80,35 +81,45 @@ def experiments(monkeypatch):
     [
         ("fashion_small", 28, 2452),
         ("mnist_deepg", 28, 9608),
+        ("mnist_medium", 28, 4804),
         ("cifar_deepg", 32, 45206),
         ("cifar_deep", 32, 6756),
         ("cnn7", 32, 57856),
     ],
 )
-def test_architectures_have_their_stated_sizes(experiments, name, side, relus):
+def test_architectures_have_their_stated_sizes(script, name, side, relus):
     values, count = torch.rand(2, 1 if side == 28 else 3, side, side), 0
-    for layer in getattr(experiments.nets, name)():
+    for layer in getattr(script("architectures"), name)():
         values = layer(values)
         count += values[0].numel() * isinstance(layer, torch.nn.ReLU)
     assert (count, values.shape) == (relus, (2, 10))
 
 
-def test_every_recipe_gives_a_gradient(experiments):
-    for name, recipe in experiments.RECIPES.items():
+def test_every_recipe_gives_a_gradient(script):
+    for name, recipe in script("recipes").RECIPES.items():
         shape = (3, 32, 32) if name.startswith("cifar") else (1, 28, 28)
         model = recipe.architecture()
         recipe.loss(model, torch.rand(2, *shape), torch.arange(2), 0.5).backward()
         assert 0 < model[1].weight.grad.norm() < torch.inf, name
 
 
-def test_an_experiment_trains_exports_and_measures(experiments, tmp_path, monkeypatch, capsys):
+def test_a_recipe_is_trained_exported_and_measured(script, tmp_path, monkeypatch, capsys):
     data = ROOT / "boundprop/data/fashion_test.npz"
-    options = ["--train", data, "--test", data, "--folder", tmp_path, "--timeout", 0.05]
-    command = ["experiments.py", "mnist_translate_standard", *options, "--epochs", 1, "--limit", 2]
-    monkeypatch.setattr(sys, "argv", list(map(str, command)))
-    experiments.main()
-    assert capsys.readouterr().out.startswith("Of 2: ")
-    assert bp.load(tmp_path / "mnist_translate_standard.onnx").input_shape == (1, 28, 28)
+    common = ["fashion_scale", "--images", str(data), "--folder", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["train.py", *common])
+    script("train").main()
+    assert bp.load(tmp_path / "fashion_scale.onnx").input_shape == (1, 28, 28)
+
+    monkeypatch.setattr(
+        sys, "argv", ["measure.py", *common, "--limit=4", "--timeout=1", "--bounds"]
+    )
+    script("measure").main()
+    names, _, values = (
+        line.split(" | ")[2:-1] for line in capsys.readouterr().out.splitlines()[1:]
+    )
+    row = dict(zip(names, map(float, values), strict=True))
+    assert row["Verified"] + row["Falsified"] + row["Unknown"] == row["Clean"] > 0
+    assert max(row["CROWN"], row["Verified"]) <= row["Attacked"] <= row["Clean"]
 
 
 def test_the_manifest_lists_the_networks_that_exist():
