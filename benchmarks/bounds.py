@@ -4,7 +4,7 @@ Both sides start from images, labels and a loaded network, and take turns. A rat
 time over ours. Our peak memory is that of the warm-up, before the peer's network is made.
 
 The losses are those of the first step. Ours allows for rounding, which adds up to about 1% in
-float32. For forward+backward the bounds differ too: the peer carries a lower and an upper form.
+float32.
 """
 
 import copy
@@ -163,6 +163,6 @@ def training(data: Data, network: str, method: str) -> Row:
         sides.append(stepper(peer.module, peer.loss))
         theirs = sides[1]()
         row |= {"peer loss": f"{theirs:.6g}", "gap %": 100 * (loss / theirs - 1)}
-        if method in CHEAP and abs(row["gap %"]) > 2:
+        if abs(row["gap %"]) > 2:
             row["failure"] = "the losses disagree"
     return row | _compared(race(sides, data.repeats))

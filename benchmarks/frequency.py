@@ -38,7 +38,8 @@ HARD = {
 DOMAINS = {
     "interval": bp.Interval(),
     "forward": bp.Forward(),
-    "forward+backward": bp.Crown("forward"),
+    "one form+backward": bp.Crown("forward"),
+    "forward+backward": bp.Crown("pair"),
     "crown": bp.Crown(),
 }
 

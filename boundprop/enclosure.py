@@ -10,7 +10,7 @@ over the reals. With no generators it is an interval. Every operation adds its o
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -67,6 +67,11 @@ class Enclosure:
     def parameters(self) -> int:
         return self.radius.shape[1]
 
+    @property
+    def radii(self) -> Tensor:
+        """`radius`, shaped to meet the generators."""
+        return self.radius.view(*self.radius.shape, *[1] * len(self.shape))
+
     @cached_property
     def size(self) -> Tensor:
         """|centre|, in the error's dtype."""
@@ -79,12 +84,11 @@ class Enclosure:
             return self.error
         if self.known_deviation is not None:
             return self.known_deviation
-        radius = self.radius.view(*self.radius.shape, *[1] * len(self.shape))
-        return spread(self.generators, radius, 1).add_(self.error)
+        return spread(self.generators, self.radii, 1).add_(self.error)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The box around the enclosure. An overflow in the centre makes one of its ends NaN."""
-        return _ends(self.centre, self.deviation, 1 + gamma(self.parameters + 5, self.dtype))
+        return ends(self.centre, self.deviation, 1 + gamma(self.parameters + 5, self.dtype))
 
     def __getitem__(self, index: Tensor | slice) -> "Enclosure":
         """Some of the B enclosures."""
@@ -93,11 +97,15 @@ class Enclosure:
 
     def rearranged(self, move: Callable[[Tensor], Tensor]) -> "Enclosure":
         """The enclosure after `move`, which only copies the entries of a batch around."""
-        return Enclosure(move(self.centre), _mapped(move, [self]), move(self.error), self.radius)
+        return Enclosure(move(self.centre), mapped(move, [self]), move(self.error), self.radius)
 
     def widened(self, extra: Tensor | float) -> "Enclosure":
         error = (self.error + extra) * (1 + gamma(2, self.dtype))
-        return Enclosure(self.centre, self.generators, error, self.radius)
+        return replace(self, error=error, known_deviation=None)
+
+    def plain(self) -> "Enclosure":
+        """The same values, with an error that does not depend on the parameters."""
+        return self
 
     def to(self, dtype: torch.dtype) -> "Enclosure":
         """The enclosure with all but its centre in a narrower format."""
@@ -155,7 +163,7 @@ def _ball(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @fused
-def _ends(centre: Tensor, deviation: Tensor, outward: float) -> tuple[Tensor, Tensor]:
+def ends(centre: Tensor, deviation: Tensor, outward: float) -> tuple[Tensor, Tensor]:
     centre = centre.to(deviation.dtype)
     reach = outward * (deviation + gamma(2, centre.dtype) * centre.abs())
     return centre - reach, centre + reach
@@ -207,7 +215,7 @@ def affine(layer: Affine, inputs: Sequence[Enclosure]) -> Enclosure:
     if not first.parameters:
         generators = first.error.new_empty(1, 0, *centre.shape[1:])
     else:
-        generators = _mapped(layer.linear, inputs)
+        generators = mapped(layer.linear, inputs)
     if not layer.terms:
         return Enclosure(centre, generators, layer.linear(*(x.error for x in inputs)), first.radius)
     of_rest = layer.roundoff(layer.terms, first.dtype)
@@ -217,12 +225,12 @@ def affine(layer: Affine, inputs: Sequence[Enclosure]) -> Enclosure:
     return Enclosure(centre, generators, error, first.radius)
 
 
-def _mapped(linear: Callable[..., Tensor], inputs: Sequence[Enclosure]) -> Tensor:
+def mapped(linear: Callable[..., Tensor], inputs: Sequence[Enclosure]) -> Tensor:
     """The generators after a linear map that takes one batch axis."""
     count, d = max(len(x.generators) for x in inputs), inputs[0].parameters
     flat = [x.generators.expand(count, d, *x.shape).reshape(count * d, *x.shape) for x in inputs]
-    mapped = linear(*flat)
-    return mapped.reshape(count, d, *mapped.shape[1:])
+    images = linear(*flat)
+    return images.reshape(count, d, *images.shape[1:])
 
 
 def of_parameters(centre: Tensor, first: int, radius: Tensor) -> Enclosure:

@@ -1,5 +1,6 @@
 """The architectures of the experiments. Each takes images in [0, 1] and gives ten logits."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -70,3 +71,32 @@ def cnn7(width: int = 16) -> nn.Module:
     """Five convolutions with BatchNorm, for CIFAR-10: 57,856 ReLUs at the default width."""
     narrow, wide = (width, 3, 1), (2 * width, 3, 1)
     return convolutional(CIFAR, [narrow, narrow, (2 * width, 3, 2), wide, wide], 512, norm=True)
+
+
+class Block(nn.Module):
+    """ResNet's basic block. Its branch starts switched off, so bounds start narrow."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        stride = width // channels
+        self.branch = nn.Sequential(
+            *_normalised(channels, width, 3, stride), nn.ReLU(), *_normalised(width, width, 3, 1)
+        )
+        self.shortcut = nn.Sequential(*_normalised(channels, width, 1, stride) * (stride > 1))
+        nn.init.zeros_(self.branch[-1].weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.branch(x) + self.shortcut(x))
+
+
+def _normalised(channels: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(channels, width, kernel, stride, kernel // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(width)]
+
+
+def resnet18() -> nn.Module:
+    """ResNet-18 for CIFAR-10: 557,056 ReLUs."""
+    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
+    stem = Normalise(*CIFAR[1:]), *_normalised(3, 64, 3, 1), nn.ReLU()
+    head = nn.AvgPool2d(4), nn.Flatten(), nn.Linear(512, 10)
+    return nn.Sequential(*stem, *itertools.starmap(Block, itertools.pairwise(widths)), *head)

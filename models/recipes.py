@@ -9,7 +9,7 @@ import architectures as nets
 from torch import Tensor, nn
 
 import boundprop as bp
-from boundprop.training import Adversarial, Augmented, Certified, Loss, Standard
+from boundprop.training import Adversarial, Augmented, Certified, Loss, Schedule, Standard
 
 FIELDS = {
     "d9": bp.Fourier(bp.lowpass(2), eps=8 / 255 / 9, norm="box"),
@@ -17,6 +17,7 @@ FIELDS = {
 }
 COSINE = bp.Cosine(bp.lowpass(3), pixel_eps=8 / 255)
 SHIFT = bp.Translate(x=(-2, 2), y=(-2, 2))
+WARM_UP = Schedule(0.05, 0.5)
 QUICK_ATTACK = bp.PGD(steps=3, step_size=1.0, restarts=1, grid=0)
 
 
@@ -33,6 +34,7 @@ class Recipe:
         tests: The perturbations on which it is measured, by name.
         plain_epochs: Standard training that comes first, since a dear loss gains nothing early on.
         narrow_start: Whether to start from `initialise`, which keeps intervals narrow.
+        limit: Train on only this many images.
     """
 
     architecture: Callable[[], nn.Module]
@@ -43,6 +45,8 @@ class Recipe:
     narrow_start: bool = False
     batch_size: int = 128
     learning_rate: float = 2e-3
+    schedule: Schedule = WARM_UP
+    limit: int | None = None
 
 
 def cifar() -> dict[str, Recipe]:
@@ -103,4 +107,12 @@ def geometry() -> dict[str, Recipe]:
     }
 
 
-RECIPES = cifar() | translation() | geometry()
+def resnet() -> dict[str, Recipe]:
+    """A third of an epoch. Tiny boxes on a few images keep the bounds from growing with depth."""
+    turn = bp.Rotate(-2, 2)
+    loss = Standard() + 0.1 * Certified(turn, share=0.001, count=3)
+    options = {"batch_size": 32, "learning_rate": 1e-3, "schedule": Schedule(0, 0), "limit": 16_000}
+    return {"cifar_resnet18": Recipe(nets.resnet18, {"R(2)": turn}, loss, 1, **options)}
+
+
+RECIPES = cifar() | translation() | geometry() | resnet()

@@ -8,7 +8,7 @@ from recipes import RECIPES
 from torch import Tensor
 
 import boundprop as bp
-from boundprop.training import Schedule, Standard, export, fit, initialise
+from boundprop.training import Standard, export, fit, initialise
 
 HELD_OUT = 1000
 
@@ -42,13 +42,13 @@ def main() -> None:
             if epochs:
                 history += fit(
                     model,
-                    images,
-                    labels,
+                    images[: recipe.limit],
+                    labels[: recipe.limit],
                     loss,
                     epochs=epochs,
                     batch_size=recipe.batch_size,
                     learning_rate=recipe.learning_rate,
-                    schedule=Schedule(0.05, 0.5),
+                    schedule=recipe.schedule,
                     checkpoint=path.with_suffix(f".{phase}.checkpoint"),
                     progress=True,
                 )

@@ -8,7 +8,13 @@ import boundprop as bp
 from boundprop.domains import in_chunks
 from boundprop.layers import Conv
 
-DOMAINS = ["interval", "forward", "deeppoly", "crown", bp.Crown("interval"), bp.Crown("forward")]
+DOMAINS = [
+    "interval",
+    "forward",
+    "deeppoly",
+    "crown",
+    *map(bp.Crown, ("interval", "forward", "pair")),
+]
 
 
 def convolutional():

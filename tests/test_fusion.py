@@ -102,7 +102,9 @@ def test_a_formula_cannot_branch_on_its_numbers():
         fused(lambda x: x if x > 0 else -x)(torch.ones(1))
 
 
-@pytest.mark.parametrize("domain", ["interval", "forward", "crown", bp.Crown("forward")], ids=str)
+@pytest.mark.parametrize(
+    "domain", ["interval", "forward", "crown", bp.Crown("forward"), bp.Crown("pair")], ids=str
+)
 @pytest.mark.parametrize(
     "change", [bp.Linf(0.01), bp.Fourier(bp.lowpass(2), pixel_eps=0.05), bp.Rotate(-1, 1)], ids=repr
 )

@@ -22,7 +22,12 @@ SETS = {
     "geometry": [bp.Rotate(-2, 2), bp.Light(contrast=(0.95, 1.05))],
     "warp and noise": [bp.Translate(x=(-0.2, 0.2)), bp.Linf(0.01)],
 }
-DOMAINS = {"ibp": "interval", "crown-ibp": bp.Crown("interval"), "fb": bp.Crown("forward")}
+DOMAINS = {
+    "ibp": "interval",
+    "crown-ibp": bp.Crown("interval"),
+    "fb": bp.Crown("forward"),
+    "pair": bp.Crown("pair"),
+}
 
 
 def network(norm=False):

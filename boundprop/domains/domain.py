@@ -82,6 +82,11 @@ class Domain:
         return False
 
     @property
+    def pairs(self) -> bool:
+        """Whether it carries a lower and an upper form, or else one."""
+        return False
+
+    @property
     def refines(self) -> bool:
         """Whether unstable neurons are substituted back."""
         return False
@@ -90,7 +95,7 @@ class Domain:
         """How many subproblems to bound at once."""
         d = sum(step.region.size for step in graph.pipeline.steps if step.narrow) * self.carries
         sizes = [node.size for node in graph.nodes]
-        entries = _NODE_COPIES * sum(sizes) // 2 + 3 * d * max(sizes)
+        entries = _NODE_COPIES * sum(sizes) // 2 + 3 * d * (1 + self.pairs) * max(sizes)
         entries += _NODE_COPIES * graph.task.clauses.weight[0].numel()
         return max(self._memory(graph) // (entries * precision.dtype.itemsize), 1)
 
@@ -111,7 +116,7 @@ class Domain:
             return back.tightened(k, bounds, ~(z.error < _LOOSE * z.deviation))
 
         tightens = self.refines or bool(request.state)
-        sweep.run(self.carries, tighten if tightens else None, request.layers)
+        sweep.run(self.carries, tighten if tightens else None, request.layers, self.pairs)
 
         back = replace(back, keep=request.coefficients)
         margins = Margins(sweep, clauses)
@@ -177,13 +182,13 @@ class Crown(Domain):
 
     Attributes:
         intermediate: Where the neurons' bounds come from: "interval" (CROWN-IBP), "forward"
-            (forward + backward), or "crown", which substitutes back those that the forward form
-            leaves unstable.
+            (forward + backward), "pair" (the same with a lower and an upper form), or "crown",
+            which substitutes back those that the forward form leaves unstable.
         steps: Of gradient ascent on the lines' slopes (alpha-CROWN); 20 is usual. With "crown", the
             bounds of the neurons that matter most are optimised too.
     """
 
-    intermediate: Literal["interval", "forward", "crown"] = "crown"
+    intermediate: Literal["interval", "forward", "pair", "crown"] = "crown"
     steps: int = 0
 
     cheap_splits: ClassVar[int] = 0  # how many neurons a later stage can split cheaply
@@ -191,12 +196,16 @@ class Crown(Domain):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.one_of("intermediate", self.intermediate, ("interval", "forward", "crown"))
+        checks.one_of("intermediate", self.intermediate, ("interval", "forward", "pair", "crown"))
         checks.whole("steps", self.steps, 0)
 
     @property
     def carries(self) -> bool:
         return self.intermediate != "interval"
+
+    @property
+    def pairs(self) -> bool:
+        return self.intermediate == "pair"
 
     @property
     def refines(self) -> bool:

@@ -16,7 +16,8 @@ from torch import Tensor
 from boundprop import clock
 from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing
-from boundprop.enclosure import Enclosure, affine, with_rounding
+from boundprop.domains.wedge import Wedge, tapered
+from boundprop.enclosure import Enclosure, with_rounding
 from boundprop.fusion import fused
 from boundprop.layers import Activation, Affine
 from boundprop.regions import Cell
@@ -117,10 +118,12 @@ class Sweep:
         carry: bool,
         tighten: Callable[[int, Enclosure, Ends], Ends] | None = None,
         keep_bounds: bool = False,
+        pairs: bool = False,
     ) -> None:
         """Propagate the sources, with their generators if `carry`, or else as intervals.
 
-        `tighten` may improve the bounds on each activation's input, as the pass reaches it.
+        `tighten` may improve the bounds on each activation's input, as the pass reaches it. With
+        `pairs`, the forms are wedges.
         """
         graph, live = self.graph, dict(self.forms)
         for k, node in enumerate(graph.nodes):
@@ -129,13 +132,16 @@ class Sweep:
             if isinstance(node.layer, Activation):
                 bounds = self.bounds(inputs[0], node.layer)
                 self.ranges[k] = tighten(k, inputs[0], bounds) if tighten else bounds
-                live[k] = self._activated(node.layer, inputs[0], self.ranges[k], bool(tighten))
+                if pairs and inputs[0].parameters:
+                    live[k] = Wedge.of(inputs[0]).activated(node.layer, *self.ranges[k])
+                else:
+                    live[k] = self._activated(node.layer, inputs[0], self.ranges[k], bool(tighten))
             elif node.layer is not None:
-                live[k] = affine(node.layer, _alike(inputs))
+                live[k] = tapered(node.layer, _alike(inputs))
             if (stray := self.stray(k)) is not None:
                 live[k] = live[k].widened(stray)
             if k in graph.stops or k == graph.last:
-                self.forms[k] = live[k]
+                self.forms[k] = live[k].plain()
             if k in graph.stops and not carry:
                 live[k] = self._boxed(live[k])
             self.extents[k] = Extent(live[k].centre, live[k].deviation)
@@ -176,7 +182,7 @@ class Sweep:
         wanted = (layer.unstable(lower, upper) if layer else lower < upper).flatten(1)
         if not wanted.any():
             return lower, upper
-        packing = Packing.of(wanted, one_group=True)
+        x, packing = x.plain(), Packing.of(wanted, one_group=True)
         at = packing.place, packing.item
         generators = x.generators.expand(len(lower), -1, *x.shape).flatten(2).mT
         rows = packing.pack(generators[at])

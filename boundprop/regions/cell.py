@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from boundprop.fusion import fused
+from boundprop.regions.balls import Ball
 from boundprop.regions.region import Hyperbox, Region
 from boundprop.rounding import floor, gamma, reach, spread
 
@@ -88,12 +89,13 @@ class Cell:
             fall = spread(rows, self.radius[:, None], 2)
             return fall * -(1 + gamma(region.size + 2, dtype)) - floor(dtype)
 
-        size, centre = rows.abs(), self.centre.to(dtype)
-        by_box = -region.grouped(size * self.radius[:, None])
-        by_region = region.minima(rows) - region.grouped(rows * centre[:, None])
-        best = torch.maximum(by_box, by_region)
-        shift = (size @ (centre.abs() + floor(dtype))[..., None])[..., 0]
-        room = gamma(best.shape[-1] + region.width + 24, dtype) * (best.abs().sum(-1) + 2 * shift)
+        centre, radius = self.centre[:, None], self.radius[:, None]
+        if isinstance(region, Ball):
+            by_box, at_centre, shift = (x[..., None] for x in _sums(rows, centre, radius))
+        else:
+            by_box, at_centre, shift = map(region.grouped, _products(rows, centre, radius))
+        best = torch.maximum(by_box, region.minima(rows) - at_centre)
+        room = gamma(best.shape[-1] + region.width + 24, dtype) * (best.abs() + 2 * shift).sum(-1)
         return best.sum(-1) - room - floor(dtype)
 
 
@@ -106,3 +108,15 @@ def _covering(
     # `floor` covers underflow only if no input is more exact than it, and none much wider than its
     # inverse.
     return middle, torch.where(radius > 1 / floor(dtype), torch.inf, radius)
+
+
+@fused
+def _products(rows: Tensor, centre: Tensor, radius: Tensor) -> tuple[Tensor, ...]:
+    """Each term's least change over the box, its value at the centre, and the size of that."""
+    size, centre = rows.abs(), centre.to(rows.dtype)
+    return -size * radius, rows * centre, size * (centre.abs() + floor(rows.dtype))
+
+
+@fused
+def _sums(rows: Tensor, centre: Tensor, radius: Tensor) -> tuple[Tensor, ...]:
+    return tuple(terms.sum(2) for terms in _products(rows, centre, radius))

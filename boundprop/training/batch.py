@@ -61,6 +61,12 @@ class Batch:
         _CHECKED.add(self.model)
         return network
 
+    def first(self, count: int) -> "Batch":
+        """Some of the images, whose `network` has the whole batch's statistics."""
+        part = Batch(self.model, self.images[:count], self.labels[:count], self.radius)
+        part.network = self.network
+        return part
+
     def outputs(self, images: Tensor) -> Tensor:
         """The model's pass over perturbed copies of the batch."""
         with self._frozen():

@@ -176,6 +176,7 @@ class Certified(_OverASet):
         around: The member that the small copy holds: "sample" draws one (CGT), and "attack" or an
             attack takes the worst that it finds (SABR).
         warm_up: The weight of the two regularisers of `warm_up`. It falls to 0 as the radius grows.
+        count: Bound only this many images of each batch: a noisier estimate, for less work.
     """
 
     domain: str | Domain = "interval"
@@ -183,6 +184,7 @@ class Certified(_OverASet):
     share: float = 1.0
     around: Literal["sample", "attack"] | Attack = "sample"
     warm_up: float = 0.0
+    count: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -192,8 +194,11 @@ class Certified(_OverASet):
         if not isinstance(self.around, Attack):
             checks.one_of("around", self.around, ("sample", "attack"))
         checks.non_negative("warm_up", self.warm_up)
+        if self.count is not None:
+            checks.whole("count", self.count, 1)
 
     def of(self, batch: Batch) -> Tensor:
+        batch = batch if self.count is None else batch.first(self.count)
         warm_up = self.warm_up * (1 - batch.radius)
         task = self.task(batch, max(batch.radius, LEAST_RADIUS) if warm_up else batch.radius)
         if self.share < 1:

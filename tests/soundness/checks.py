@@ -20,7 +20,15 @@ from soundness.witnesses import Witnesses, trace
 
 F32, F64 = torch.float32, torch.float64
 INPUTS = 5
-DOMAINS = (Interval(), Forward(), DeepPoly(), Crown("interval"), Crown("forward"), Crown())
+DOMAINS = (
+    Interval(),
+    Forward(),
+    DeepPoly(),
+    Crown("interval"),
+    Crown("forward"),
+    Crown("pair"),
+    Crown(),
+)
 PRECISIONS = [Precision(F32, F32)] * 3 + [Precision(F32, F64), Precision(F64, F64)]
 # A case is one network, one input's set and one domain. A trial ends with one public call.
 CASES = INPUTS * (len(DOMAINS) + 1)

@@ -8,11 +8,13 @@ The dual has d + 1 rows and a column for each sample,
 
     minimise sum of f_i y_i    subject to    sum of y_i (1, z_i) = (1, 0), y >= 0,
 
-and its multipliers are (b, w). Only the costs depend on the pixel, so one warm model serves all.
+and its multipliers are (b, w). Only the costs depend on the pixel, so one warm model serves all,
+and an optimal basis is optimal for every other pixel whose samples its plane also passes under.
 Whatever the solver returns is only a hint: `violation` finds the offset that makes a slope sound.
 """
 
 import itertools
+from collections import Counter
 
 import numpy as np
 import torch
@@ -24,6 +26,8 @@ from boundprop import clock
 MOST_CORNERS = 10
 # With several parameters the extremes tend to lie on faces, so samples spill onto them.
 SPILL = 1.5
+# A basis that has been optimal this often is tried on all the other pixels, to HiGHS's tolerance.
+COMMON, TOLERANCE = 3, 1e-7
 
 
 def sample_points(dimension: int, count: int) -> Tensor:
@@ -59,7 +63,7 @@ def _multipliers(columns: Tensor, costs: Tensor) -> Tensor:
     """For each row of `costs`, an x that maximises x[0] subject to columns x <= costs."""
     import highspy
 
-    count, rows = columns.shape
+    (count, rows), matrix = columns.shape, columns.cpu().numpy()
     model = highspy.Highs()
     model.silent()
     for option, value in ("presolve", "off"), ("solver", "simplex"), ("simplex_scale_strategy", 0):
@@ -69,17 +73,26 @@ def _multipliers(columns: Tensor, costs: Tensor) -> Tensor:
     entries = (
         every * rows,
         np.tile(np.arange(rows, dtype=np.int32), count),
-        columns.cpu().numpy().ravel(),
+        matrix.ravel(),
     )
     zeros = np.zeros(count)
     model.addCols(count, zeros, zeros, zeros + np.inf, count * rows, *entries)
 
     # The solver's tolerances are absolute, so each problem is brought to the same scale.
     scale = costs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(costs.dtype).tiny)
-    found = np.zeros((len(costs), rows))
-    for k, cost in enumerate((costs / scale).nan_to_num(0.0).contiguous().cpu().numpy()):
+    scaled = (costs / scale).nan_to_num(0.0).contiguous().cpu().numpy()
+    found, solved = np.zeros((len(costs), rows)), np.zeros(len(costs), dtype=bool)
+    bases = Counter[tuple[int, ...]]()
+    for k in (k for k in range(len(costs)) if not solved[k]):
         clock.check()
-        model.changeColsCost(count, every, cost)
+        model.changeColsCost(count, every, scaled[k])
         model.run()
-        found[k] = model.getSolution().row_dual or 0
+        found[k], solved[k] = model.getSolution().row_dual or 0, True
+        basis = sorted(model.getBasicVariables()[1].tolist())
+        bases[*basis] += 1
+        if bases[*basis] == COMMON and min(basis, default=-1) >= 0:
+            rest = np.flatnonzero(~solved)
+            x = scaled[rest[:, None], basis] @ np.linalg.pinv(matrix[basis]).T
+            fits = (x @ matrix.T - scaled[rest]).max(1) <= TOLERANCE
+            found[rest[fits]], solved[rest[fits]] = x[fits], True
     return (costs.new_tensor(found) * scale).nan_to_num(0.0, 0.0, 0.0)
