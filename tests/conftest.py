@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from boundprop import fusion
+
 torch.set_num_threads(1)
 
 settings.register_profile(
@@ -25,3 +27,15 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def as_written(monkeypatch):
+    """Calling it turns the compiler off, as on a GPU."""
+
+    def switch():
+        monkeypatch.setattr(fusion, "DEVICES", set())
+        fusion._call.cache_clear()
+
+    yield switch
+    fusion._call.cache_clear()

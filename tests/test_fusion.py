@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import boundprop as bp
-from boundprop import fusion
 from boundprop.fusion import fused
 
 F32, F64 = torch.float32, torch.float64
@@ -29,18 +28,6 @@ FORMULAS = {
 
 def listed(results):
     return results if isinstance(results, tuple) else (results,)
-
-
-@pytest.fixture
-def as_written(monkeypatch):
-    """Calling it turns the compiler off, as on a GPU."""
-
-    def switch():
-        monkeypatch.setattr(fusion, "DEVICES", set())
-        fusion._call.cache_clear()
-
-    yield switch
-    fusion._call.cache_clear()
 
 
 @pytest.mark.parametrize("dtypes", [(F32, F32), (F64, F64), (F32, F64)], ids=str)

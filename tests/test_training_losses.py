@@ -81,6 +81,7 @@ def test_certified_gradients_match_differences(name, domain, norm, batch):
         Adversarial(bp.Linf(0.05)),
         Certified(bp.Linf(0.1), warm_up=5),
         Certified(bp.Rotate(-30, 30), share=0.05),
+        Certified(FIELD, count=2),
         Certified(bp.Linf(0.05), share=0.4, around="attack"),
         0.7 * Adversarial(bp.Linf(0.05)) + 0.3 * Certified(FIELD),
         Augmented(bp.Rotate(-10, 10), then=Certified(bp.Linf(0.05))),
@@ -183,6 +184,14 @@ def test_each_image_draws_its_own_partner_from_a_pool():
     assert set((10 * found).round(decimals=3).tolist()) == {1, 2, 3}
 
 
+@pytest.mark.parametrize("norm", [False, True])
+def test_a_count_bounds_the_first_images_with_the_whole_batchs_statistics(norm, batch):
+    model, (images, labels) = network(norm), batch
+    expected = F.cross_entropy(model(images)[:2], labels[:2])
+    torch.testing.assert_close(Certified(bp.Linf(0), count=2)(model, *batch), expected)
+    torch.testing.assert_close(*(Certified(FIELD, count=n)(model, *batch) for n in (99, None)))
+
+
 def test_losses_add_and_scale(batch):
     model, bound = network(), Certified(FIELD)
     expected = 0.5 * (3 * Standard()(model, *batch) + bound(model, *batch))
@@ -229,6 +238,7 @@ def test_the_regularisers_have_their_stated_values(gain, biases, penalty):
     [
         (lambda: Certified(FIELD, "ibp"), "'ibp'"),
         (lambda: Certified(FIELD, share=0), "share"),
+        (lambda: Certified(FIELD, count=0), "count"),
         (lambda: Certified(FIELD, around="pgd"), "'pgd'"),
         (lambda: Certified(0.1), "0.1 is not a perturbation"),
         (lambda: Adversarial(FIELD, attack="pgd"), "'pgd'"),

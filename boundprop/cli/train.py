@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from boundprop.training import Loss
 
 LOSSES = ("standard", "augmented", "adversarial", "certified")
-DOMAINS = {"interval": None, "crown-ibp": "interval", "forward-backward": "forward"}
+DOMAINS = {"interval": None, "crown-ibp": "interval", "forward-backward": "forward", "pair": "pair"}
 
 
 def weighted_loss(text: str) -> tuple[str, float]:

@@ -69,6 +69,8 @@ class Domain:
     memory: int | None = None
 
     substitutes: ClassVar[bool] = False
+    # Whether a state comes from a larger subproblem, so that its bounds are worth refining again.
+    follows_splits: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.relaxation is not None:
@@ -107,11 +109,12 @@ class Domain:
         sweep = Sweep(graph, boxes, precision, self.relaxation or request.relaxation)
         entries = self._memory(graph) // (_ROW_COPIES * sweep.dtype.itemsize)
         back = Substitution(sweep, graph.stops, entries)
+        refines = self.refines and (self.follows_splits or not request.state)
 
         def tighten(k: int, z: Enclosure, bounds: Ends) -> Ends:
             if request.state:
                 bounds = _meet(bounds, (request.state["lower", k], request.state["upper", k]))
-            if not self.refines or graph.forward_is_exact(graph.nodes[k].inputs[0], self.carries):
+            if not refines or graph.forward_is_exact(graph.nodes[k].inputs[0], self.carries):
                 return bounds
             return back.tightened(k, bounds, ~(z.error < _LOOSE * z.deviation))
 

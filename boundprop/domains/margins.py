@@ -41,6 +41,10 @@ class Bound:
     reach: Tensor | float = math.inf
     skipped: Tensor | None = None
 
+    def of_clauses(self, count: int) -> Tensor:
+        """B x C. The lower bound on each of `count` clauses, which is that on its best row."""
+        return self.lower.unflatten(1, (count, -1)).amax(2)
+
     @property
     def ceiling(self) -> Tensor:
         """Each row's largest value over the output's enclosure, up to rounding."""
@@ -102,7 +106,7 @@ class Margins:
         return replace(bound, skipped=short & ~first & hopeless)
 
     def _shortfall(self, bound: Bound, goal: Tensor) -> Tensor:
-        return (goal - bound.lower.unflatten(1, (-1, self.clause_size)).amax(2)).nan_to_num(-1.0)
+        return (goal - bound.of_clauses(goal.shape[1])).nan_to_num(-1.0)
 
     def _redo(
         self, bound: Bound, substitution: Substitution, owners: Tensor, short: Tensor

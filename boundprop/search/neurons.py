@@ -62,6 +62,7 @@ class Rooting(Crown):
     """Bounds one root at a time, and hands down its record."""
 
     cheap_splits = 5
+    follows_splits = False
 
     def chunk(self, graph: Graph, precision: Precision) -> int:
         return 1

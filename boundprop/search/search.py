@@ -91,7 +91,7 @@ class Search:
         step = self._pace(rung).limit
         for part in (slice(first, first + step) for first in range(0, len(pilots), step)):
             if (bound := self._bound(rung, pilots[part])) is not None:
-                margins = bound.lower.unflatten(1, (pilots.open.shape[1], -1)).amax(2).amin(1)
+                margins = bound.of_clauses(pilots.open.shape[1]).amin(1)
                 failing[part] = margins <= self.goal[index[part]]
         return failing
 
@@ -145,8 +145,7 @@ class Search:
         """Close the clauses that the bound proves."""
         ledger, goal = self.ledger, self.goal[chunk.index]
         ledger.boxes.index_add_(0, ledger.query[chunk.index], torch.ones_like(chunk.index))
-        margins = bound.lower.unflatten(1, (chunk.open.shape[1], -1)).amax(2)
-        margins = torch.maximum(margins, chunk.bound[:, None])
+        margins = torch.maximum(bound.of_clauses(chunk.open.shape[1]), chunk.bound[:, None])
         closed = chunk.open & (margins > goal[:, None])
         ledger.lower(chunk.index, margins.masked_fill(~closed, math.inf).amin(1))
 
