@@ -22,7 +22,7 @@ from boundprop.io.models import Model, load
 from boundprop.results import Counterexample, Result, Results, Status
 from boundprop.specs import checks
 from boundprop.specs.frequency import Fourier
-from boundprop.specs.frequency.bands import mask_of, picture
+from boundprop.specs.frequency.bands import mask_of
 from boundprop.specs.growth import grown, grows_by_input
 from boundprop.specs.kernels import GaussianBlur
 from boundprop.specs.kernels.gaussian import SIGMAS
@@ -217,7 +217,7 @@ def certified_spectrum(
         precision, timeout, options: As for `certified_radius`.
     """
     images = checks.finite("images", images)
-    shape = picture(Fourier, images)
+    shape = checks.picture("certified_spectrum", images)
     if not checks.finite("pixel_eps", pixel_eps) > 0:
         raise SpecError(f"pixel_eps must be positive, not {pixel_eps!r}")
     network, masks = load(net, shape), spectrum_bands(bands, shape[1:])

@@ -64,6 +64,12 @@ def test_the_spectrum_of_a_linear_model_is_its_fourier_transform(linear):
     assert (proved >= 0.85 * truth.clamp_max(0.4)).all()
 
 
+def test_a_spectrum_of_flat_inputs_is_refused_by_name(linear):
+    model, images, labels, _, _ = linear
+    with pytest.raises(bp.SpecError, match=r"certified_spectrum needs images .* \(4, 64\)"):
+        bp.certified_spectrum(model, images.flatten(1), labels, 2)
+
+
 PERTURBATIONS = [
     bp.L2(torch.tensor([0.1, 0.2, 0.3])),
     bp.Box(0.2, torch.linspace(0.5, 0.7, 3).view(3, 1, 1, 1)),

@@ -16,7 +16,7 @@ from torch import Tensor
 from boundprop.errors import SpecError
 from boundprop.radii import Radius, Spectrum
 from boundprop.results import Ranges, Result, Results
-from boundprop.specs.frequency.bands import picture
+from boundprop.specs import checks
 from boundprop.specs.spec import Spec
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -196,14 +196,14 @@ def plot_counterexample(original: Tensor, result: Result) -> Figure:
     """A counterexample beside its original, which is C x H x W."""
     if result.counterexample is None:
         raise SpecError(f"a result that is {result.status} has no counterexample")
-    picture(result, original[None])
+    checks.picture("plot_counterexample", original[None])
     images = comparison(original, result.counterexample.input)
     return _pictures([list(images.values())], list(images), 2.0)
 
 
 def plot_samples(spec: Spec, images: int = 3, members: int = 7) -> Figure:
     """The first few images, each beside members of its set: random ones, pushed to the boundary."""
-    picture(spec, spec.images)
+    checks.picture("plot_samples", spec.images)
     pipeline, generator = spec.pipeline(spec.images.device), torch.Generator().manual_seed(0)
     rows = []
     for n in range(min(images, len(spec))):

@@ -71,6 +71,13 @@ def classes(name: str, value: Any) -> Tensor:
     return tensor.flatten().long()
 
 
+def picture(name: str, images: Tensor) -> tuple[int, int, int]:
+    """The C, H and W of a batch, for `name`, which takes no other kind of input."""
+    if images.ndim != 4:
+        raise SpecError(f"{name} needs images of shape N x C x H x W, not {tuple(images.shape)}")
+    return images.shape[1], images.shape[2], images.shape[3]
+
+
 def broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     try:
         return tensor.expand(shape)

@@ -87,11 +87,3 @@ def per_coefficient(name: str, value: Any, mask: Tensor, count: int, planes: int
         return tensor.expand(1, planes, d)
     n = count if tensor.ndim == 4 and len(tensor) > 1 else 1
     return checks.broadcast(name, tensor, (n, planes, *mask.shape))[:, :, mask]
-
-
-def picture(owner: object, images: Tensor) -> tuple[int, int, int]:
-    """The C, H and W of a batch."""
-    if images.ndim != 4:
-        name, shape = type(owner).__name__, tuple(images.shape)
-        raise SpecError(f"{name} needs images of shape N x C x H x W, not {shape}")
-    return images.shape[1], images.shape[2], images.shape[3]

@@ -15,7 +15,7 @@ from boundprop.regions.planar import Pair
 from boundprop.rounding import floor, gamma, round_up
 from boundprop.specs import checks
 from boundprop.specs.frequency import radii
-from boundprop.specs.frequency.bands import check_band, per_coefficient, picture
+from boundprop.specs.frequency.bands import check_band, per_coefficient
 from boundprop.specs.frequency.coefficients import Coefficients, Merged, Real
 from boundprop.specs.frequency.sectors import Conjugate, check_sector
 from boundprop.specs.frequency.waves import FOLDED, Broadcast, CosineWaves, FourierWaves, Waves
@@ -174,7 +174,7 @@ class Fourier(_Band):
 
     def bind(self, context: Context) -> Step:
         images = context.images
-        channels, height, width = picture(self, images)
+        channels, height, width = checks.picture("Fourier", images)
         if self.resolution**2 * height * width > LARGEST_GRID:
             raise SpecError(
                 f"resolution {self.resolution} makes a grid of over {LARGEST_GRID:,} frequencies"
@@ -198,7 +198,7 @@ class Cosine(_Band):
 
     def bind(self, context: Context) -> Step:
         images = context.images
-        channels, height, width = picture(self, images)
+        channels, height, width = checks.picture("Cosine", images)
         waves = CosineWaves(self.band, (height, width), images.device)
         eps = self._radii(waves, images, radii.cosine_reach)
         return MODES[self.mode](Real(waves, len(images), eps, self.norm), channels)

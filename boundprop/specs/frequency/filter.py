@@ -14,7 +14,7 @@ from torch import Tensor
 from boundprop.enclosure import Enclosure
 from boundprop.layers import Scale
 from boundprop.specs import checks
-from boundprop.specs.frequency.bands import check_band, picture
+from boundprop.specs.frequency.bands import check_band
 from boundprop.specs.frequency.fields import CHANNELS, Bilinear
 from boundprop.specs.frequency.sectors import Conjugate, check_sector
 from boundprop.specs.frequency.waves import FourierWaves, picking
@@ -89,7 +89,7 @@ class Filter(Perturbation):
 
     def bind(self, context: Context) -> Step:
         images = context.images
-        channels, height, width = picture(self, images)
+        channels, height, width = checks.picture("Filter", images)
         waves = FourierWaves(self.band, (height, width), 1, images.device)
         planes = 1 if self.channels == "shared" else channels
         factors = Conjugate(waves, len(images), planes, "gain", self.gain, self.phase)

@@ -17,7 +17,7 @@ from boundprop.layers import Scale
 from boundprop.regions.planar import ROUNDOFF
 from boundprop.rounding import round_up
 from boundprop.specs import checks
-from boundprop.specs.frequency.bands import check_band, picture
+from boundprop.specs.frequency.bands import check_band
 from boundprop.specs.frequency.phases import exact_phases
 from boundprop.specs.frequency.waves import FourierWaves
 from boundprop.specs.mapping import per_image, run, scalar_range
@@ -102,7 +102,7 @@ class AmplitudeMix(Perturbation):
 
     def bind(self, context: Context) -> Step:
         images, others = context.images.detach(), checks.finite("others", self.others).detach()
-        shape = picture(self, images)
+        shape = checks.picture("AmplitudeMix", images)
         if others.shape not in (images.shape, shape, (1, *shape)):
             found, expected = tuple(others.shape), tuple(images.shape)
             raise SpecError(f"others has shape {found}, but the images have {expected}")

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from boundprop.enclosure import Enclosure
-from boundprop.errors import SpecError
 from boundprop.regions import Hyperbox
 from boundprop.rounding import floor, gamma
+from boundprop.specs import checks
 from boundprop.specs.geometry.closed import Stencils, closed_form
 from boundprop.specs.geometry.coordinates import Maps, Sources, pixel_grid
 from boundprop.specs.geometry.deepg import DeepG
@@ -37,14 +37,10 @@ class Warp(Step):
 
     def __init__(self, motions: Sequence[Motion], context: Context) -> None:
         images = context.images
-        if images.ndim != 4:
-            raise SpecError(
-                "a geometric transform needs images of shape N x C x H x W, "
-                f"not {tuple(images.shape)}"
-            )
-        self.motions, self.size = tuple(motions), images.shape[2:]
+        _, height, width = checks.picture("a geometric transform", images)
+        self.motions, self.size = tuple(motions), (height, width)
         self.known = images if context.first else None
-        self.grid = pixel_grid(images.shape[2], images.shape[3], images.device)
+        self.grid = pixel_grid(height, width, images.device)
         ends = images.new_tensor([(motion.lo, motion.hi) for motion in motions])
         self.region = Hyperbox(*ends.T[:, None].expand(2, len(images), -1))
         self.keeps_range = context.clip is not None and context.clip[0] <= 0 <= context.clip[1]

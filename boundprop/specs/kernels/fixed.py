@@ -11,7 +11,6 @@ from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
 from boundprop.layers import Conv, Gather, Scale
 from boundprop.specs import checks
-from boundprop.specs.frequency.bands import picture
 from boundprop.specs.kernels.padding import PADDINGS, check_side, sources
 from boundprop.specs.mapping import per_image, run, scalar_range
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
@@ -80,7 +79,7 @@ class Kernel(Perturbation):
         checks.one_of("padding", self.padding, PADDINGS)
 
     def bind(self, context: Context) -> Step:
-        picture(self, context.images)
+        checks.picture("Kernel", context.images)
         kernel = checks.finite("kernel", self.kernel).to(context.images, copy=True)
         return Fading(kernel, checks.span("strength", self.strength), self.padding, context.images)
 

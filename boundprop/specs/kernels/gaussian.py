@@ -23,7 +23,6 @@ from boundprop.errors import SpecError
 from boundprop.layers import Dense
 from boundprop.rounding import floor, gamma
 from boundprop.specs import checks
-from boundprop.specs.frequency.bands import picture
 from boundprop.specs.kernels.padding import LARGEST, PADDINGS, check_side, sources
 from boundprop.specs.mapping import per_image, scalar_range
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
@@ -148,7 +147,7 @@ class GaussianBlur(Perturbation):
             raise SpecError(f"sigma = {self.hi!r} needs a kernel of over {LARGEST} taps: give size")
 
     def bind(self, context: Context) -> Step:
-        picture(self, context.images)
+        checks.picture("GaussianBlur", context.images)
         sigma = checks.span("sigma", (self.lo, self.hi))
         reach = math.ceil(SIGMAS * sigma[1]) if self.size is None else self.size // 2
         return Blurring(sigma, reach, self.padding, context.images)
