@@ -73,6 +73,15 @@ def test_annealing_names_a_bad_option(option):
         bp.Annealing(**option)
 
 
+@pytest.mark.parametrize(
+    ("attack", "name"),
+    [(bp.PGD, "step_size"), (bp.Annealing, "step_size"), (bp.Annealing, "temperature")],
+)
+def test_an_attack_refuses_a_list_for_a_number(attack, name):
+    with pytest.raises(bp.SpecError, match=f"{name} must be one number"):
+        attack(**{name: [0.1, 0.2]})
+
+
 @pytest.mark.parametrize("domain", ["interval", "forward", "crown"])
 @pytest.mark.parametrize("band", [bp.lowpass(2), bp.highpass(0)], ids=repr)
 def test_discs_are_bounded_soundly_and_no_worse_than_boxes(domain, band):

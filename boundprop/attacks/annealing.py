@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from boundprop.attacks.attack import Attack, Objective
-from boundprop.errors import SpecError
 from boundprop.specs import checks
 
 
@@ -28,9 +27,8 @@ class Annealing(Attack):
 
     def __post_init__(self) -> None:
         checks.whole("steps", self.steps, 0)
-        checks.non_negative("temperature", self.temperature)
-        if not checks.finite("step_size", self.step_size) > 0:
-            raise SpecError(f"step_size must be positive, not {self.step_size!r}")
+        checks.non_negative("temperature", checks.number("temperature", self.temperature))
+        checks.positive("step_size", self.step_size)
 
     @torch.no_grad()
     def descend(self, objective: Objective, generator: torch.Generator) -> None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from boundprop.attacks.attack import Attack, Objective
-from boundprop.errors import SpecError
 from boundprop.specs import checks
 
 
@@ -33,8 +32,7 @@ class PGD(Attack):
         checks.whole("steps", self.steps, 0)
         checks.whole("restarts", self.restarts, 1)
         checks.whole("grid", self.grid, 0)
-        if not checks.finite("step_size", self.step_size) > 0:
-            raise SpecError(f"step_size must be positive, not {self.step_size!r}")
+        checks.positive("step_size", self.step_size)
 
     def descend(self, objective: Objective, generator: torch.Generator) -> None:
         region = objective.region

@@ -39,6 +39,18 @@ def non_negative(name: str, value: Any) -> Tensor:
     return tensor
 
 
+def number(name: str, value: Any) -> float:
+    tensor = finite(name, value)
+    if tensor.ndim:
+        raise SpecError(f"{name} must be one number, not {value!r}")
+    return tensor.item()
+
+
+def positive(name: str, value: Any) -> None:
+    if number(name, value) <= 0:
+        raise SpecError(f"{name} must be positive, not {value!r}")
+
+
 def span(name: str, value: Any) -> tuple[float, float]:
     """A pair (lo, hi) of finite numbers with lo <= hi."""
     pair = finite(name, value)

@@ -18,9 +18,9 @@ def run(layers: Sequence[Affine], x: Values) -> Values:
     return x
 
 
-def scalar_range(ends: tuple[float, float], like: Tensor) -> Hyperbox:
-    """The region of one parameter, the same for each of a batch of float64 images."""
-    lower, upper = (like.new_full((len(like), 1), end) for end in ends)
+def common_box(ranges: Sequence[tuple[float, float]], images: Tensor) -> Hyperbox:
+    """The region with one range for each parameter, the same for all the float64 images."""
+    lower, upper = images.new_tensor(ranges).T[:, None].expand(2, len(images), -1)
     return Hyperbox(lower, upper)
 
 

@@ -5,6 +5,7 @@ segment, x + alpha D, where D is the inverse transform of (|X2| - |X1|) X1 / |X1
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,13 @@ from torch import Tensor
 from boundprop.enclosure import Enclosure
 from boundprop.errors import SpecError
 from boundprop.layers import Scale
-from boundprop.regions.planar import ROUNDOFF
+from boundprop.regions.planar import ROUNDOFF, Pair
 from boundprop.rounding import round_up
 from boundprop.specs import checks
 from boundprop.specs.frequency.bands import check_band
 from boundprop.specs.frequency.phases import exact_phases
 from boundprop.specs.frequency.waves import FourierWaves
-from boundprop.specs.mapping import per_image, run, scalar_range
+from boundprop.specs.mapping import common_box, per_image, run
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
 RESOLVED = 2**18  # a coefficient this many times its error bound has a phase that float64 can tell
@@ -28,7 +29,7 @@ RESOLVED = 2**18  # a coefficient this many times its error bound has a phase th
 
 def direction(waves: FourierWaves, images: Tensor, others: Tensor) -> Enclosure:
     """D for each of N float64 images, with a bound on its error."""
-    (first, first_error), (second, second_error) = (_spectrum(waves, x) for x in (images, others))
+    (first, first_error), (second, second_error) = _spectra(waves, images, others)
     doubtful = first.abs() < RESOLVED * first_error
     phase, phase_error = first.sgn(), torch.where(doubtful, 0.0, 2 * first_error / first.abs())
     for n, c in doubtful.any(2).nonzero().tolist():
@@ -46,12 +47,14 @@ def direction(waves: FourierWaves, images: Tensor, others: Tensor) -> Enclosure:
     return run([share, *waves.synthesis(images.shape[1])], known)
 
 
-def _spectrum(waves: FourierWaves, images: Tensor) -> tuple[Tensor, Tensor]:
-    """X at each merged frequency, and a bound on the modulus of its error."""
-    known = Enclosure.constant(images, images.new_zeros(len(images), 0))
-    parts = run(waves.analysis(images.shape[1]), known)
-    real_error, imaginary_error = waves.split(parts.error)
-    return torch.complex(*waves.split(parts.centre)), real_error + imaginary_error
+def _spectra(waves: FourierWaves, images: Tensor, others: Tensor) -> Iterator[Pair]:
+    """X1 and then X2 at each merged frequency, each with a bound on the modulus of its error."""
+    analysis = waves.analysis(images.shape[1])
+    no_error, no_parameters = torch.zeros_like(images), images.new_zeros(len(images), 0)
+    for batch in images, others:
+        parts = run(analysis, Enclosure.within(batch, no_error, no_parameters))
+        real_error, imaginary_error = waves.split(parts.error)
+        yield torch.complex(*waves.split(parts.centre)), real_error + imaginary_error
 
 
 class Mixing(Step):
@@ -59,7 +62,7 @@ class Mixing(Step):
 
     def __init__(self, alpha: tuple[float, float], direction: Enclosure) -> None:
         self.direction, self.error = direction.centre, direction.error
-        self.region = scalar_range(alpha, self.direction)
+        self.region = common_box([alpha], self.direction)
 
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
         return torch.addcmul(images, per_image(parameters), self.direction[index].to(images))

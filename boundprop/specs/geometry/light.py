@@ -10,6 +10,7 @@ from boundprop.enclosure import Enclosure
 from boundprop.regions import Hyperbox
 from boundprop.rounding import gamma
 from boundprop.specs import checks
+from boundprop.specs.mapping import common_box
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
 
@@ -24,9 +25,7 @@ class Light(Perturbation):
         self._ranges()
 
     def bind(self, context: Context) -> Step:
-        ends = context.images.new_tensor(self._ranges())
-        region = Hyperbox(*ends.T[:, None].expand(2, len(context.images), -1))
-        return Lighting(region, exact=context.first)
+        return Lighting(common_box(self._ranges(), context.images))
 
     def _ranges(self) -> list[tuple[float, float]]:
         return [checks.span("contrast", self.contrast), checks.span("brightness", self.brightness)]
@@ -35,8 +34,10 @@ class Light(Perturbation):
 class Lighting(Step):
     """(a + da) (c + dx) + b + db is a c + b + (a dx + c da + db), within |da| |dx|."""
 
-    def __init__(self, region: Hyperbox, exact: bool) -> None:
-        self.region, self.exact = region, exact
+    exact = True
+
+    def __init__(self, region: Hyperbox) -> None:
+        self.region = region
 
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
         contrast, brightness = _pair(parameters, images)

@@ -104,9 +104,8 @@ def _effort(method: str, samples: int, tolerance: float, breadth: int) -> DeepG:
         checks.whole(name, count, 1)
         if count > MOST_SAMPLES:
             raise SpecError(f"{name} must be at most {MOST_SAMPLES:,}, not {count:,}")
-    if checks.non_negative("tolerance", tolerance).ndim:
-        raise SpecError(f"tolerance must be one number, not {tolerance!r}")
-    return DeepG(samples, float(tolerance), breadth=breadth)
+    checks.non_negative("tolerance", tolerance)
+    return DeepG(samples, checks.number("tolerance", tolerance), breadth=breadth)
 
 
 def _of_image(family: Composite, method: Relaxation, effort: DeepG) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from boundprop.enclosure import Enclosure
-from boundprop.regions import Hyperbox
 from boundprop.rounding import floor, gamma
 from boundprop.specs import checks
 from boundprop.specs.geometry.closed import Stencils, closed_form
@@ -19,6 +18,7 @@ from boundprop.specs.geometry.interval import ball, extremes
 from boundprop.specs.geometry.mean_value import mean_value_form
 from boundprop.specs.geometry.motions import Motion
 from boundprop.specs.geometry.violation import Family
+from boundprop.specs.mapping import common_box
 from boundprop.specs.perturbation import Context, Relaxation, Step
 from boundprop.specs.pipeline import unused
 
@@ -41,8 +41,7 @@ class Warp(Step):
         self.motions, self.size = tuple(motions), (height, width)
         self.known = images if context.first else None
         self.grid = pixel_grid(height, width, images.device)
-        ends = images.new_tensor([(motion.lo, motion.hi) for motion in motions])
-        self.region = Hyperbox(*ends.T[:, None].expand(2, len(images), -1))
+        self.region = common_box([(motion.lo, motion.hi) for motion in motions], images)
         self.keeps_range = context.clip is not None and context.clip[0] <= 0 <= context.clip[1]
         self._kept: dict[torch.dtype, Stencils] = {}
 

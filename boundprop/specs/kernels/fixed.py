@@ -12,7 +12,7 @@ from boundprop.errors import SpecError
 from boundprop.layers import Conv, Gather, Scale
 from boundprop.specs import checks
 from boundprop.specs.kernels.padding import PADDINGS, check_side, sources
-from boundprop.specs.mapping import per_image, run, scalar_range
+from boundprop.specs.mapping import common_box, per_image, run
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
 
@@ -22,7 +22,7 @@ class Fading(Step):
     def __init__(
         self, kernel: Tensor, strength: tuple[float, float], padding: str, images: Tensor
     ) -> None:
-        self.region = scalar_range(strength, images)
+        self.region = common_box([strength], images)
         channels, height, width = shape = tuple(images.shape[1:])
         above, left = (side // 2 for side in kernel.shape)
         positions = torch.arange(math.prod(shape), device=images.device)
@@ -80,7 +80,7 @@ class Kernel(Perturbation):
 
     def bind(self, context: Context) -> Step:
         checks.picture("Kernel", context.images)
-        kernel = checks.finite("kernel", self.kernel).to(context.images, copy=True)
+        kernel = checks.finite("kernel", self.kernel).to(context.images)
         return Fading(kernel, checks.span("strength", self.strength), self.padding, context.images)
 
 
@@ -96,10 +96,8 @@ def motion_blur(size: int = 5, angle: float = 0.0) -> Tensor:
     The line is horizontal, turned by `angle` degrees anticlockwise as displayed.
     """
     check_side("size", size)
-    degrees = checks.finite("angle", angle).cpu()
-    if degrees.ndim:
-        raise SpecError(f"angle must be one number, not {angle!r}")
-    steps, turn = torch.arange(size, device="cpu").double() - size // 2, degrees.deg2rad()
+    steps = torch.arange(size, device="cpu").double() - size // 2
+    turn = steps.new_tensor(checks.number("angle", angle)).deg2rad()
     rows, columns = (
         (1 - (steps[:, None] - steps * slope.round(decimals=15)).abs()).clamp_min(0)
         for slope in (-turn.sin(), turn.cos())

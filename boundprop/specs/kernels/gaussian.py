@@ -24,12 +24,11 @@ from boundprop.layers import Dense
 from boundprop.rounding import floor, gamma
 from boundprop.specs import checks
 from boundprop.specs.kernels.padding import LARGEST, PADDINGS, check_side, sources
-from boundprop.specs.mapping import per_image, scalar_range
+from boundprop.specs.mapping import common_box, per_image
 from boundprop.specs.perturbation import Context, Perturbation, Relaxation, Step
 
-FLAT = (
-    0.02  # below this sigma, all taps but the middle one, and their derivatives, are 0 in float64
-)
+# Below this sigma, all taps but the middle one, and their derivatives, are 0 in float64.
+FLAT = 0.02
 SIGMAS = 4  # how far a kernel reaches by default
 PIECES = 16  # between the knots
 
@@ -40,7 +39,7 @@ class Blurring(Step):
     def __init__(
         self, sigma: tuple[float, float], reach: int, padding: str, images: Tensor
     ) -> None:
-        self.region, self.reach, self.padding = scalar_range(sigma, images), reach, padding
+        self.region, self.reach, self.padding = common_box([sigma], images), reach, padding
         self.distance = torch.arange(reach + 1, device=images.device).double()
         self.matrices = [self._matrix(length, images) for length in images.shape[2:]]
 
