@@ -94,9 +94,8 @@ class _Ranking(Property):
         check_classes("label", labels, outputs)
         rivals = self.rivals(labels, outputs)[..., None]
         weight = labels.new_zeros((*rivals.shape[:3], outputs), dtype=torch.float64)
-        weight.scatter_(3, rivals, -1.0).scatter_(
-            3, labels.view(-1, 1, 1, 1).expand_as(rivals), 1.0
-        )
+        weight.scatter_(3, rivals, -1.0)
+        weight.scatter_(3, labels.view(-1, 1, 1, 1).expand_as(rivals), 1.0)
         return Clauses(weight, torch.zeros_like(weight[..., 0]))
 
 
@@ -180,7 +179,7 @@ class Linear(Property):
     def clauses(self, labels: Tensor | None, count: int, outputs: int) -> Clauses:
         longest = max(map(len, self.formula))
         rows = [clause[min(k, len(clause) - 1)] for clause in self.formula for k in range(longest)]
-        weights = [checks.finite("a row's weights", w).flatten() for w, _ in rows]
+        weights = [checks.finite("a row's weights", w).flatten().cpu() for w, _ in rows]
         for weight in weights:
             if len(weight) != outputs:
                 raise SpecError(f"a row has {len(weight)} weights for {outputs} outputs")

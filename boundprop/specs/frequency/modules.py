@@ -112,8 +112,8 @@ class SegmentInterpolator(nn.Module):
     def __init__(self, start: Any, end: Any) -> None:
         super().__init__()
         first, last = checks.finite("start", start), checks.finite("end", end)
-        self.register_buffer("start", first.clone())
-        self.register_buffer("step", checks.broadcast("end", last, first.shape) - first)
+        self.register_buffer("start", first)
+        self.register_buffer("step", checks.broadcast("end", last.to(first), first.shape) - first)
 
     def forward(self, alpha: Tensor) -> Tensor:
         alpha = alpha.reshape(-1, *[1] * (self.start.ndim - 1))

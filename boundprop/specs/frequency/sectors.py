@@ -31,8 +31,9 @@ def check_sector(name: str, amplitude: Any, phase: Any) -> tuple[Pair, Pair]:
 
 
 def _ends(name: str, value: Any, advice: str) -> Pair:
+    """A range's ends, on the CPU: one may be a plain number, and the other a tensor on a GPU."""
     try:
-        lo, hi = torch.broadcast_tensors(*(checks.finite(name, end) for end in value))
+        lo, hi = torch.broadcast_tensors(*(checks.finite(name, end).cpu() for end in value))
     except SpecError:
         raise
     except (TypeError, ValueError, RuntimeError) as error:
