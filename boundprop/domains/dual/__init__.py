@@ -1,7 +1,7 @@
 """Lagrangian bounds: optimised slopes (alpha-CROWN) and multipliers for splits (beta-CROWN).
 
 An optimiser in plain floating point proposes one multiplier for each unstable neuron. Whatever it
-proposes, `certify` turns it into a sound bound, so nothing else here accounts for rounding.
+proposes, `certify` turns it into a sound bound, so the optimiser leaves out rounding.
 """
 
 from boundprop.domains.dual.ascent import Solution, ascend

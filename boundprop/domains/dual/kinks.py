@@ -94,10 +94,8 @@ class Kinks:
         with torch.no_grad():
             tau = torch.maximum((vectors @ v.mT).square().sum(1).sqrt(), 1e-4 * sizes)
             c = 2 * tau.sqrt() + floor(torch.float32)
-        most, parabolas = (
-            self.balls.maximize(v / c[..., None], linear, vectors),
-            (c * c).sum(1) / 16,
-        )
+        most = self.balls.maximize(v / c[..., None], linear, vectors)
+        parabolas = (c * c).sum(1) / 16
         room = gamma(2 * len(self) + 16, torch.float64) * (2 * size + parabolas)
         return total([-most, -parabolas, -room - floor(torch.float32)])
 
@@ -127,14 +125,8 @@ def _described(sweep: Sweep, b: int, group: Group, radius: Tensor) -> tuple[Tens
         forms.append(sign * torch.cat([constant[:, None], linear], 1))
     usable = torch.cat(forms, 1).isfinite().all(1) & bend.isfinite()
     low, high = (torch.where(usable[:, None], form, 0.0) for form in forms)
-    return (
-        point,
-        layer(point).detach(),
-        left.nan_to_num(),
-        torch.where(usable, bend, 0.0),
-        low,
-        high,
-    )
+    bend = torch.where(usable, bend, 0.0)
+    return point, layer(point).detach(), left.nan_to_num(), bend, low, high
 
 
 def _balls(cell: Cell) -> Tensor:

@@ -89,10 +89,8 @@ def _best_scale(s: Tensor, pull: Tensor, trace: Tensor) -> tuple[Tensor, Tensor]
     top, above = values[:, -1:], torch.logspace(-5, 0, 24, dtype=s.dtype, device=s.device)
     scales = torch.cat([top + above, top.clamp_min(1) * (1 + above)], 1)
     resonance = (along[:, None] ** 2 / (scales[..., None] - values[:, None])).sum(2)
-    costs = scales * trace[:, None] + ((pull * pull).sum(1, keepdim=True) + resonance) / (
-        4 * scales
-    )
-    scale = scales.gather(1, costs.argmin(1, keepdim=True))
+    maxima = ((pull * pull).sum(1, keepdim=True) + resonance) / (4 * scales)
+    scale = scales.gather(1, (scales * trace[:, None] + maxima).argmin(1, keepdim=True))
     point = (pull + ((along / (scale - values))[:, None] @ axes)[:, 0]) / (2 * scale)
 
     # The eigenvectors are only a hint: scale - gram is a square, but for a charged residual.

@@ -40,10 +40,8 @@ def extremes(images: Tensor, owner: Tensor, lower: Tensor, upper: Tensor) -> tup
             least[own], most[own] = _at_crossings(window, *insets)
         else:
             both = torch.cat([-framed, framed], 3)
-            negated, most[own] = _largest(both, owner[own], start[:, own], cells[:, own]).chunk(
-                2, 1
-            )
-            least[own] = -negated
+            negated, highest = _largest(both, owner[own], start[:, own], cells[:, own]).chunk(2, 1)
+            least[own], most[own] = -negated, highest
     return least, most
 
 
