@@ -96,12 +96,9 @@ class Softplus(Smooth):
     def execution_error(self, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
         # exp(beta z) overflows in a library that does not switch to the identity in time.
         largest = torch.maximum(self.beta * lower, self.beta * upper).clamp_max(self.threshold)
-        error = super().execution_error(lower, upper, dtype)
-        error = (
-            error
-            + self._jump_within(lower, upper, dtype)
-            + 4 * torch.finfo(dtype).eps / abs(self.beta)
-        )
+        jump = self._jump_within(lower, upper, dtype)
+        error = super().execution_error(lower, upper, dtype) + jump
+        error = error + 4 * torch.finfo(dtype).eps / abs(self.beta)
         return error.masked_fill(largest > math.log(torch.finfo(dtype).max) - 1, math.inf)
 
     def _jump_within(self, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor | float:
