@@ -169,6 +169,7 @@ def test_an_unlabelled_grey_picture_keeps_the_models_own_class(case, capsys):
         ("--device abacus", "abacus"),
         ("--output spec.toml", "is not a result"),
         ("--csv data.npz", "name another"),
+        ("--csv spec.toml", "name another"),
         ("--output /dev/full", "No space left"),
     ],
 )

@@ -13,15 +13,16 @@ from tqdm import tqdm
 
 from boundprop import cli
 from boundprop.errors import FormatError, SpecError
-from boundprop.io import records, spec_file
-from boundprop.io.images import Images, files
+from boundprop.io import files, records, spec_file
+from boundprop.io.images import Images
 from boundprop.io.models import load
 from boundprop.io.records import Record
 from boundprop.io.vnnlib import read_vnnlib
 from boundprop.results import Result, Results, Status
-from boundprop.runs.execute import InProcess, execute
+from boundprop.runs.execute import InProcess, Pool, execute
 from boundprop.runs.jobs import Job
-from boundprop.runs.study import Study, fit, open_model
+from boundprop.runs.models import fit, open_model
+from boundprop.runs.study import Study
 
 Row = dict[str, Any]
 
@@ -66,7 +67,7 @@ def _class_names(given: str | None) -> list[str]:
 
 
 @contextmanager
-def open_pool(args: argparse.Namespace) -> Iterator[InProcess]:
+def open_pool(args: argparse.Namespace) -> Iterator[Pool]:
     if args.workers is None and args.scheduler is None:
         yield InProcess()
         return
@@ -80,7 +81,7 @@ def with_progress(
     args: argparse.Namespace,
     job: Job,
     study: Study,
-    pool: InProcess,
+    pool: Pool,
     output: Path | None,
     seen: Callable[[Record], None],
     chosen: Collection[int] | None = None,
@@ -112,7 +113,8 @@ def run_job(
     if args.output is not None and files.kind(args.output) == ".csv":
         raise SpecError(f"--output writes JSON Lines: for {args.output}, use --csv")
     if args.csv is not None:
-        writable(args.csv, args.output, args.images, Path(args.labels or ""))
+        used = ("spec", "network", "images", "labels", "classes", "output")
+        writable(args.csv, *map(vars(args).get, used))
     job, rows = Job(command, study.subject, question, effort, args.device), list[Row]()
     with open_pool(args) as pool:
         with_progress(args, job, study, pool, args.output, lambda x: rows.append(records.row(x)))
@@ -122,9 +124,9 @@ def run_job(
     return rows
 
 
-def writable(path: Path, *others: Path | None) -> None:
+def writable(path: Path, *others: str | Path | None) -> None:
     """Refuse, before the work, a file that could not or must not be written after it."""
-    if path.is_dir() or any(other and other.resolve() == path.resolve() for other in others):
+    if path.is_dir() or any(other and Path(other).resolve() == path.resolve() for other in others):
         raise FormatError(f"{path} is a folder, or a file that this run uses: name another")
     path.parent.mkdir(parents=True, exist_ok=True)
 

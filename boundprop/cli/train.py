@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
     from boundprop.cli.session import image_reader, writable
     from boundprop.io.images import stacked
-    from boundprop.runs.study import open_model
+    from boundprop.runs.models import open_model
     from boundprop.specs.task import usable
     from boundprop.training import Schedule, export, fit, initialise
     from boundprop.training.files import check_format

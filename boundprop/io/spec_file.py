@@ -24,7 +24,8 @@ from typing import Any
 import torch
 
 from boundprop.errors import FormatError, SpecError
-from boundprop.io.images import files, read_images
+from boundprop.io import files
+from boundprop.io.images import read_images
 from boundprop.specs import balls, checks, frequency, geometry, kernels, pixel, properties
 from boundprop.specs.perturbation import Perturbation
 from boundprop.specs.properties import Property

@@ -12,7 +12,6 @@ import torch
 from boundprop.errors import BoundpropError
 from boundprop.io.images import Sample
 from boundprop.io.records import Record
-from boundprop.runs.execute import InProcess
 from boundprop.runs.jobs import Job
 
 try:
@@ -24,14 +23,14 @@ except ImportError:
 LOOPBACK = "127.0.0.1"
 
 
-class Cluster(InProcess):
-    """Keeps two chunks in flight for each worker, so that the images still stream."""
+class Cluster:
+    """A `Pool` that keeps two chunks in flight for each worker, so that the images still stream."""
 
     def __init__(self, client: distributed.Client, threads: int | None) -> None:
         self.client, self.threads = client, threads
 
     @property
-    def workers(self) -> int:  # type: ignore[override]
+    def workers(self) -> int:
         return max(1, len(self.client.nthreads()))
 
     def map(self, job: Job, chunks: Iterable[list[Sample]]) -> Iterator[list[Record]]:

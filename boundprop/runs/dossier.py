@@ -9,10 +9,10 @@ import torch
 
 from boundprop.io.digest import digest
 from boundprop.io.records import Record
-from boundprop.radii import Radius, Spectrum, spectrum_bands
+from boundprop.radii import Radius, spectrum_bands
 from boundprop.reports.page import MOST_COUNTEREXAMPLES, Page, with_counterexamples
 from boundprop.results import Result
-from boundprop.runs import jobs
+from boundprop.runs.encoding import radius_of, result_of, spectrum_of
 from boundprop.runs.jobs import Job
 from boundprop.runs.study import Study
 from boundprop.search import Branch
@@ -49,7 +49,7 @@ class Dossier:
             wanted = not record["misclassified"] and shown < MOST_COUNTEREXAMPLES
             shown += wanted and record["status"] != "verified"
             kept = record if wanted else record | {"counterexample": None, "ranges": None}
-            found[record["index"]] = jobs.result_of(kept), record["name"], record["label"]
+            found[record["index"]] = result_of(kept), record["name"], record["label"]
 
         self._run(
             "verify", {}, {"timeout": timeout, "branch": Branch(survey=survey)}, seen, None, output
@@ -64,9 +64,7 @@ class Dossier:
     def with_radii(self, page: Page, count: int, timeout: float) -> Page:
         radii: list[Radius] = []
         effort = {"timeout": timeout, "precision": PRECISION}
-        self._run(
-            "radius", {}, effort, lambda x: radii.append(jobs.radius_of(x)), self._spread(count)
-        )
+        self._run("radius", {}, effort, lambda x: radii.append(radius_of(x)), self._spread(count))
         return replace(page, radii=radii)
 
     def with_spectrum(self, page: Page, count: int, timeout: float, bands: int, eps: float) -> Page:
@@ -76,7 +74,7 @@ class Dossier:
             return page
         question, effort = {"bands": bands, "pixel_eps": eps}, {"timeout": timeout}
         self._run("spectrum", question, effort, found.append, self._spread(count))
-        spectrum: Spectrum = jobs.spectrum_of(found, spectrum_bands(bands, spec.images.shape[2:]))
+        spectrum = spectrum_of(found, spectrum_bands(bands, spec.images.shape[2:]))
         return replace(page, spectrum=spectrum)
 
     def _spread(self, count: int) -> set[int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from boundprop import __version__
 from boundprop.errors import FormatError
@@ -27,6 +28,15 @@ _CHANGED = {
     "data": "another data set",
     "question": "other options",
 }
+
+
+class Pool(Protocol):
+    """Where chunks are done. Their records may come back in any order."""
+
+    @property
+    def workers(self) -> int: ...
+
+    def map(self, job: Job, chunks: Iterable[list[Sample]]) -> Iterator[list[Record]]: ...
 
 
 class InProcess:
@@ -73,14 +83,13 @@ def execute(
     study: Study,
     output: Path | None,
     seen: Callable[[Record], None],
-    pool: InProcess | None = None,
-    chosen: Collection[int] | None = None,
+    pool: Pool,
+    chosen: Collection[int] | None,
 ) -> None:
     """Give `seen` each image's record, whether it is new or was kept from an earlier run.
 
     A record that other options might improve is kept only if the same effort went into it.
     """
-    pool = pool or InProcess()
     run = {
         "command": job.command,
         "network": study.network_digest,

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from boundprop.errors import FormatError, SpecError
-from boundprop.io.images import arrays, files, layout, pictures, table
-from boundprop.io.images.files import Raw, Shape
+from boundprop.io import files
+from boundprop.io.images import arrays, layout, pictures, table
+from boundprop.io.images.raw import Raw, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from boundprop.errors import FormatError
-from boundprop.io.images import files
-from boundprop.io.images.files import Raw, Shape
+from boundprop.io import files
 from boundprop.io.images.layout import is_one_image
+from boundprop.io.images.raw import MOST_IMAGES, MOST_VALUES, MOST_WHOLE_BYTES, Raw, Shape
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 # What numpy raises on a damaged header, and zipfile on an encrypted or exotic member.
@@ -33,15 +33,15 @@ class Array:
     fortran: bool = False
 
     def whole(self) -> np.ndarray:
-        if math.prod(self.shape) * self.dtype.itemsize > files.MOST_WHOLE_BYTES:
+        if math.prod(self.shape) * self.dtype.itemsize > MOST_WHOLE_BYTES:
             raise ValueError(f"an array of shape {self.shape} is past the limit of 1 GiB")
         return self._next(self.shape[::-1]).T if self.fortran else self._next(self.shape)
 
     def rows(self) -> Iterator[np.ndarray]:
-        if self.shape[0] > files.MOST_IMAGES or math.prod(self.shape[1:]) > files.MOST_VALUES:
+        if self.shape[0] > MOST_IMAGES or math.prod(self.shape[1:]) > MOST_VALUES:
             raise ValueError(
-                f"shape {self.shape} is past the limit of {files.MOST_IMAGES:,} images, "
-                f"or of {files.MOST_VALUES:,} values in one"
+                f"shape {self.shape} is past the limit of {MOST_IMAGES:,} images, "
+                f"or of {MOST_VALUES:,} values in one"
             )
         if self.fortran:
             return iter(self.whole())
@@ -95,7 +95,7 @@ def _open(path: Path, stack: ExitStack) -> tuple[Array, Array | None]:
 
 def _labels(array: Array) -> list[int | str]:
     """Numbers, names or one-hot rows, as a list."""
-    if array.dtype.kind not in "buifU" or math.prod(array.shape) > 16 * files.MOST_IMAGES:
+    if array.dtype.kind not in "buifU" or math.prod(array.shape) > 16 * MOST_IMAGES:
         raise ValueError(f"labels cannot be {array.dtype} of shape {array.shape}")
     values = array.whole()
     if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind != "U":

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from boundprop.io.images.files import Shape
+from boundprop.io.images.raw import Shape
 
 CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 SMALLEST_SIDE = 8  # a shorter row of numbers is taken for features rather than for a square picture

@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from boundprop.errors import FormatError
-from boundprop.io.images import files
-from boundprop.io.images.files import Raw
+from boundprop.io import files
+from boundprop.io.images.raw import MOST_VALUES, Raw
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm"}
-MOST_PIXELS = files.MOST_VALUES // 4
+MOST_PIXELS = MOST_VALUES // 4
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _DAMAGE = (Image.DecompressionBombError, SyntaxError, TypeError, IndexError, OverflowError)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from boundprop.io.images import files
-from boundprop.io.images.files import Raw
+from boundprop.io import files
+from boundprop.io.images.raw import Raw
 
 SUFFIXES = {".csv", ".tsv", ".txt"}
 LONGEST_LINE = 2**24

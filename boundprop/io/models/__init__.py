@@ -10,6 +10,7 @@ from torch import nn
 from boundprop.errors import ModelError
 from boundprop.io.models.check import check
 from boundprop.io.models.module import from_module
+from boundprop.io.models.record import MissingShape
 from boundprop.layers import Shape
 from boundprop.network import Network
 from boundprop.rounding import standard_arithmetic
@@ -43,7 +44,9 @@ def trace(model: Model, input_shape: Sequence[int] | None = None) -> Network:
         elif not isinstance(model, nn.Module):
             raise ModelError(f"a model is an nn.Module or a path, not a {type(model).__name__}")
         elif shape is None:
-            raise ModelError("a module needs input_shape, such as (3, 32, 32), with no batch axis")
+            raise MissingShape(
+                "a module needs input_shape, such as (3, 32, 32), with no batch axis"
+            )
         else:
             network = from_module(model, shape)
         check(network)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from boundprop.errors import BoundpropError, ModelError
-from boundprop.io.models.record import first_line
+from boundprop.io.files import first_line
 from boundprop.layers import Affine
 from boundprop.network import Network
 

@@ -1,8 +1,6 @@
 """Read an ONNX file, which may be damaged or hostile, within stated limits."""
 
-import gzip
 import math
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,29 +12,27 @@ from onnx import external_data_helper, numpy_helper
 from torch import Tensor
 
 from boundprop.errors import FormatError, ModelError
-from boundprop.io.models.record import first_line
+from boundprop.io.files import first_line, opened, reading
 
 MAX_BYTES = 2**30
 MAX_ENTRIES = 2**26
 MAX_TOTAL_ENTRIES = 2**29
 OLDEST_OPSET = 7
+STANDARD_DOMAINS = ("", "ai.onnx")
 _CHECKPOINTS = {".pt", ".pth", ".ckpt", ".pkl", ".pt2", ".safetensors"}
 
 
 def read(path: Path) -> onnx.ModelProto:
     """The model, with any external weights inside it."""
-    if _CHECKPOINTS & {suffix.lower() for suffix in path.suffixes[-1:]}:
+    if path.suffix.lower() in _CHECKPOINTS:
         raise ModelError(
             f"{path} is a checkpoint, and is never unpickled: build the module, load its weights "
             "and pass the module itself, or export it with torch.onnx.export"
         )
-    try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            data = bytearray()
-            while len(data) <= MAX_BYTES and (block := file.read(2**22)):
-                data += block
-    except (OSError, EOFError, zlib.error) as error:
-        raise FormatError(f"cannot read {path}: {first_line(error)}") from error
+    with reading(path), opened(path) as file:
+        data = bytearray()
+        while len(data) <= MAX_BYTES and (block := file.read(2**22)):
+            data += block
     if len(data) > MAX_BYTES:
         raise FormatError(f"{path} holds more than the limit of {MAX_BYTES} bytes")
     try:
@@ -78,6 +74,16 @@ def _embed(proto: onnx.TensorProto, path: Path, room: int) -> int:
     proto.data_location = onnx.TensorProto.DEFAULT
     del proto.external_data[:]
     return length
+
+
+def opset(model: onnx.ModelProto) -> int:
+    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
+
+
+def inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Without the weights, which older files list as inputs too."""
+    weights = {proto.name for proto in graph.initializer}
+    return [entry for entry in graph.input if entry.name not in weights]
 
 
 def limited(shape: Sequence[int]) -> list[int]:

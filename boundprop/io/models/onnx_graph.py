@@ -15,27 +15,25 @@ import torch
 from torch import Tensor
 
 from boundprop.errors import FormatError, ModelError
+from boundprop.io.files import first_line
 from boundprop.io.models import onnx_file, onnx_resize, onnx_spatial  # noqa: F401  (they register)
 from boundprop.io.models.graph import Refused
 from boundprop.io.models.onnx_operators import DTYPES, OPERATORS
-from boundprop.io.models.record import first_line, record
+from boundprop.io.models.record import MissingShape, record
 from boundprop.io.models.tracer import Tracer
 from boundprop.layers import Shape
 from boundprop.network import Network
 
-_STANDARD = ("", "ai.onnx")
-
 
 def from_onnx(path: str | os.PathLike[str], input_shape: Shape | None) -> Network:
     model = onnx_file.read(Path(path))
-    graph = model.graph
-    opset = max((o.version for o in model.opset_import if o.domain in _STANDARD), default=0)
+    graph, opset = model.graph, onnx_file.opset(model)
     if opset < onnx_file.OLDEST_OPSET:
         raise ModelError(
             f"{path} has opset {opset}, and the oldest read is {onnx_file.OLDEST_OPSET}"
         )
     weights = {proto.name: onnx_file.tensor(proto) for proto in graph.initializer}
-    inputs = [entry for entry in graph.input if entry.name not in weights]
+    inputs = onnx_file.inputs(graph)
     for kind, entries in (("input", inputs), ("output", graph.output)):
         if len(entries) != 1:
             raise ModelError(f"{path} must have one {kind}, not {[e.name for e in entries]}")
@@ -83,7 +81,7 @@ def _batch_and_shape(declared: Any, given: Shape | None) -> tuple[int | None, Sh
     batch, *sample = sizes if has_batch and sizes else [0, *sizes]
     shown = tuple("?" if n is None else n for n in sample)
     if given is None and (not sample or None in sample):
-        raise ModelError(f"the file's input has shape {shown}: pass input_shape to complete it")
+        raise MissingShape(f"the file's input has shape {shown}: pass input_shape to complete it")
     shape = given or tuple(n or 0 for n in sample)
     if len(shape) != len(sample) or any(n not in (None, m) for n, m in zip(sample, shape)):  # noqa: B905
         raise ModelError(f"the model takes inputs of shape {shown}, not {shape}")
@@ -114,7 +112,7 @@ def _evaluate(
     node: onnx.NodeProto, values: dict[str, Tensor | None], tracer: Tracer, opset: int, batch: int
 ) -> list[Tensor | None]:
     """A node's outputs. They are None downstream of a refusal."""
-    if node.domain not in _STANDARD or node.op_type not in OPERATORS:
+    if node.domain not in onnx_file.STANDARD_DOMAINS or node.op_type not in OPERATORS:
         raise Refused("")
     operator = OPERATORS[node.op_type]
     context = {"_opset": opset, "_outputs": len(node.output), "_batch": batch}

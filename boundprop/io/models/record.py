@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from boundprop.errors import BoundpropError, ModelError, UnsupportedError
+from boundprop.io.files import first_line
 from boundprop.io.models.fold import fold
 from boundprop.io.models.graph import Graph, Opaque, Value
 from boundprop.io.models.reductions import SOFTMAXES
@@ -15,6 +16,10 @@ from boundprop.layers import Reshape, Shape
 from boundprop.network import Network, Node
 
 Run = Callable[[Tracer, Tensor], Any]
+
+
+class MissingShape(ModelError):
+    """The model does not say what shape its input has, and nor did the caller."""
 
 
 def record(
@@ -85,7 +90,3 @@ def _listed(refusals: list[tuple[str, Opaque]]) -> str:
         for name, what in dict.fromkeys(refusals)
     )
     return "the model uses operations that cannot be bounded:" + "".join(lines)
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -104,9 +104,8 @@ class _Graft:
 
     def __init__(self, proto: onnx.ModelProto, task: Task, n: int) -> None:
         self.graph, self.task, self.nodes = proto.graph, task, list[onnx.NodeProto]()
-        self.opset = max(o.version for o in proto.opset_import if o.domain in ("", "ai.onnx"))
-        weights = {tensor.name for tensor in self.graph.initializer}
-        entry = next(value for value in self.graph.input if value.name not in weights)
+        self.opset = onnx_file.opset(proto)
+        (entry,) = onnx_file.inputs(self.graph)
         sizes = [d.dim_value or 1 for d in entry.type.tensor_type.shape.dim]
         shape = task.network.input_shape
         if len(sizes) != len(shape):
@@ -129,8 +128,9 @@ class _Graft:
             return
 
         taken = {name for node in self.graph.node for name in (*node.input, *node.output)}
+        taken |= {tensor.name for tensor in self.graph.initializer}
         self.prefix = "encoder"
-        while any(name.startswith(self.prefix) for name in taken | weights):
+        while any(name.startswith(self.prefix) for name in taken):
             self.prefix += "_"
         image = self._encoder(n, [box.shape[1] for box in boxes])
         self._add("Reshape", image, torch.tensor(shape, device="cpu"))

@@ -1,6 +1,6 @@
 """The text of a VNN-LIB file as nested lists of words, within stated limits."""
 
-import gzip
+import io
 import re
 import zlib
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from boundprop.errors import FormatError
+from boundprop.io import files
 
 MAX_CHARACTERS = 2**27
 MAX_DEPTH = 200
@@ -23,11 +24,10 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?0*[0-9]{
 
 
 def read_text(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         # Only a comment can hold a character outside ASCII, so a replaced one changes nothing.
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            text: str = file.read(MAX_CHARACTERS + 1)
+        with io.TextIOWrapper(files.opened(path), "utf-8-sig", errors="replace") as file:
+            text = file.read(MAX_CHARACTERS + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise FormatError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
     if len(text) > MAX_CHARACTERS:
