@@ -5,6 +5,8 @@ A subcommand is a module named in `COMMANDS`. Its `register(commands)` adds a pa
 """
 
 import argparse
+import atexit
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -39,13 +41,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         import_module(f"{__name__}.{name}").register(commands)
+    return dispatch(parser, arguments)
+
+
+def dispatch(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
+    """Run the subcommand, and turn whatever stops it into a message and an exit code."""
     args = parser.parse_args(arguments)
+    # Otherwise Python searches all of torch's objects for cycles, several times, as it exits.
+    atexit.register(gc.freeze)
     try:
         return args.run(args)
     except (BoundpropError, OSError) as error:
-        print(f"boundprop: error: {error}", file=sys.stderr)
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
     except KeyboardInterrupt:
-        print("boundprop: interrupted", file=sys.stderr)
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
         return INTERRUPTED
     except Exception:
         # Left to Python, a bug would exit with 1 and read as a counterexample.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from boundprop import __version__
-from boundprop.cli import ERROR, INTERRUPTED
-from boundprop.errors import BoundpropError, SpecError
+from boundprop.cli import dispatch
+from boundprop.errors import SpecError
 
 if TYPE_CHECKING:
     from boundprop.io.vnnlib.declarations import Declared
@@ -65,15 +65,7 @@ class Answer(NamedTuple):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
-    try:
-        args.run(args)
-    except (BoundpropError, OSError) as error:
-        print(f"boundprop-vnnlib: error: {error}", file=sys.stderr)
-        return ERROR
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    return 0
+    return dispatch(_parser(), arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -102,8 +94,13 @@ def _parser() -> argparse.ArgumentParser:
     group = supports.add_mutually_exclusive_group(required=True)
     for flag, report in CAPABILITIES.items():
         group.add_argument(flag, dest="report", action="store_const", const=report)
-    supports.set_defaults(run=lambda args: print(*args.report(), sep="\n"))
+    supports.set_defaults(run=_supports)
     return parser
+
+
+def _supports(args: argparse.Namespace) -> int:
+    print(*args.report(), sep="\n")
+    return 0
 
 
 def _seconds(text: str) -> float:
@@ -115,7 +112,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
-def _verify(args: argparse.Namespace) -> None:
+def _verify(args: argparse.Namespace) -> int:
     name, _, file = args.network[0].partition("=")
     if len(args.network) > 1 or not file:
         raise SpecError(f"give one --network NAME=FILE, not {' and '.join(args.network)}")
@@ -127,6 +124,7 @@ def _verify(args: argparse.Namespace) -> None:
         from boundprop.io.vnnlib.writer import standard_assignment
 
         print(standard_assignment(answer.tensors, answer.values))
+    return 0
 
 
 def _serialise(answer: Answer, folder: Path) -> None:
@@ -140,7 +138,7 @@ def _serialise(answer: Answer, folder: Path) -> None:
         save_tensor(proto, folder / f"{tensor.name}.pb")
 
 
-def _compete(args: argparse.Namespace) -> None:
+def _compete(args: argparse.Namespace) -> int:
     """The file says "timeout" from the start, in case the run is killed."""
     args.results.write_text("timeout\n")
     try:
@@ -155,6 +153,7 @@ def _compete(args: argparse.Namespace) -> None:
         written = writer.standard_assignment if answer.named else writer.competition_assignment
         lines.append(written(answer.tensors, answer.values))
     args.results.write_text("\n".join([*lines, ""]))
+    return 0
 
 
 def _solve(args: argparse.Namespace, file: Path, name: str | None) -> Answer:
