@@ -31,6 +31,7 @@ from boundprop.specs.spec import Spec
 
 # Below this factor, the search gives up on a proof.
 SMALLEST = 2**-10
+_PROVED, _UNBROKEN = {Status.VERIFIED}, {Status.VERIFIED, Status.UNKNOWN}
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,18 +89,19 @@ def certified_radius(
     search = _Bisection(spec, largest, precision)
     prove = partial(verifier.verify, network, timeout=timeout, **options)
     if (hunt := options.get("attack", True)) is False:
-        search.run(prove, Status.VERIFIED)
+        search.run(prove, _PROVED)
         return search.radii
 
     method, device = None if hunt is True else hunt, options.get("device")
     attack = partial(verifier.attack, network, method=method, timeout=timeout, device=device)
-    search.probe(attack, dict.fromkeys(range(len(spec)), 0.0), Status.UNKNOWN)
-    search.run(prove, Status.VERIFIED)
+    # An input that is broken at the factor 0 needs no search.
+    search.probe(prove, dict.fromkeys(range(len(spec)), 0.0), _UNBROKEN)
+    search.run(prove, _PROVED)
     search.brackets = [
         (min(high, largest), radius.broken)
         for (_, high), radius in zip(search.brackets, search.radii, strict=True)
     ]
-    search.run(attack, Status.UNKNOWN)
+    search.run(attack, _UNBROKEN)
     return search.radii
 
 
@@ -124,7 +126,7 @@ class _Bisection:
         self.brackets = [(0.0, math.inf)] * len(spec)
         self.radii = [Radius()] * len(spec)
 
-    def run(self, test: Callable[[Spec], Results], passed: Status) -> None:
+    def run(self, test: Callable[[Spec], Results], passed: set[Status]) -> None:
         while True:
             factors = {n: f for n, ends in enumerate(self.brackets) if (f := self._next(*ends))}
             if not factors:
@@ -139,7 +141,7 @@ class _Bisection:
         return (low + high) / 2 if low else high / 4
 
     def probe(
-        self, test: Callable[[Spec], Results], factors: dict[int, float], passed: Status
+        self, test: Callable[[Spec], Results], factors: dict[int, float], passed: set[Status]
     ) -> None:
         together, groups = grows_by_input(self.spec), defaultdict(list)
         for n, factor in factors.items():
@@ -148,7 +150,7 @@ class _Bisection:
             spec = grown(self.spec, [factors[n] for n in index] if together else shared, index)
             for n, result in zip(index, test(spec), strict=True):
                 (low, high), factor = self.brackets[n], factors[n]
-                self.brackets[n] = (factor, high) if result.status == passed else (low, factor)
+                self.brackets[n] = (factor, high) if result.status in passed else (low, factor)
                 self.radii[n] = self.radii[n]._after(factor, result)
 
 
