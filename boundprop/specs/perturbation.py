@@ -14,6 +14,7 @@ from torch import Tensor
 from boundprop.enclosure import Enclosure
 from boundprop.layers import Affine
 from boundprop.regions import Region
+from boundprop.specs.mapping import run
 
 Relaxation = Literal["lp", "closed", "interval"]
 
@@ -89,16 +90,12 @@ class Additive(Step):
     encoder: Sequence[Affine]
 
     def apply(self, images: Tensor, parameters: Tensor, index: Tensor) -> Tensor:
-        for layer in self.encoder:
-            parameters = layer(parameters)
-        return images + parameters
+        return images + run(self.encoder, parameters)
 
     def enclose(
         self, images: Enclosure, parameters: Enclosure, index: Tensor, relaxation: Relaxation
     ) -> Enclosure:
-        for layer in self.encoder:
-            parameters = parameters.through(layer)
-        return images + parameters
+        return images + run(self.encoder, parameters)
 
 
 class Perturbation(ABC):

@@ -64,8 +64,7 @@ def fit(
         ("seed", seed, 0),
     ):
         checks.whole(name, number, least)
-    if not checks.finite("learning_rate", learning_rate) > 0:
-        raise SpecError(f"learning_rate must be positive, not {learning_rate!r}")
+    checks.positive("learning_rate", learning_rate)
     if not isinstance(schedule, Schedule):
         raise SpecError(f"{schedule!r} is not a schedule: use Schedule(start, end)")
     check_loss(loss)

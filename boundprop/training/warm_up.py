@@ -40,8 +40,7 @@ class Schedule:
         start, end = checks.span("the schedule", (self.start, self.end))
         if start < 0 or end > 1:
             raise SpecError(f"the schedule's start and end are shares of 1, not {start:g}, {end:g}")
-        if not checks.finite("beta", self.beta) > 0:
-            raise SpecError(f"beta must be positive, not {self.beta!r}")
+        checks.positive("beta", self.beta)
 
     def __call__(self, done: float) -> float:
         """The share of the radius, once the share `done` of the training is over."""

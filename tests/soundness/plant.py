@@ -27,8 +27,8 @@ UNCHECKED = (
 BUGS = {
     "swapped slopes": (
         "domains/sweep.py",
-        "above.slope - slope, most",
-        "below.slope - slope, most",
+        "high - slope, most",
+        "low - slope, most",
     ),
     "bias dropped in folding": ("io/models/fold.py", "factor * bias + shift", "factor * bias"),
     "max pooling padded with zero": (
@@ -91,13 +91,23 @@ BUGS = {
     ),
     "rounding of the centre dropped": (
         "enclosure.py",
-        ".add(x.size, alpha=of_centre)",
+        " + of_centre * centre.to(deviation.dtype).abs()",
         "",
     ),
     "rounding dropped in back-substitution": (
         "domains/sweep.py",
         "of_centre = layer.roundoff(layer.terms, self.precision.centre) * room",
         "of_centre = 0.0",
+    ),
+    "a wedge's taper sent through W": (
+        "domains/wedge.py",
+        "mapped(layer.magnitude, tapers)",
+        "mapped(layer.linear, tapers)",
+    ),
+    "a kernel's sum drops its last entries": (
+        "fusion/kernel.py",
+        '"0.0"\n            for lanes in _LANES, 1:',
+        '"0.0"\n            for lanes in [_LANES]:',
     ),
     "a gap between a box's pieces": (
         "search/parameters.py",

@@ -88,7 +88,7 @@ def _multipliers(columns: Tensor, costs: Tensor) -> Tensor:
         model.changeColsCost(count, every, scaled[k])
         model.run()
         found[k], solved[k] = model.getSolution().row_dual or 0, True
-        basis = sorted(model.getBasicVariables()[1].tolist())
+        basis = sorted(model.getBasicVariables()[1].tolist())  # type: ignore[attr-defined]
         bases[*basis] += 1
         if bases[*basis] == COMMON and min(basis, default=-1) >= 0:
             rest = np.flatnonzero(~solved)
