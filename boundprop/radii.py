@@ -220,8 +220,7 @@ def certified_spectrum(
     """
     images = checks.finite("images", images)
     shape = checks.picture("certified_spectrum", images)
-    if not checks.finite("pixel_eps", pixel_eps) > 0:
-        raise SpecError(f"pixel_eps must be positive, not {pixel_eps!r}")
+    checks.positive("pixel_eps", pixel_eps)
     network, masks = load(net, shape), spectrum_bands(bands, shape[1:])
     specs = (Spec(images, labels, Fourier(mask, pixel_eps=pixel_eps)) for mask in masks)
     options |= {"precision": precision, "timeout": timeout}

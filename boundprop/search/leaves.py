@@ -14,7 +14,6 @@ from typing import NamedTuple
 import highspy
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from boundprop import clock
@@ -112,6 +111,8 @@ def _minimax(
 
 
 def _at_most(solver: highspy.Highs, matrix: Tensor, limits: Tensor) -> None:
+    from scipy.sparse import csr_array  # slow to import, and most searches reach no leaf
+
     sparse, upper = csr_array(matrix.cpu().numpy()), limits.cpu().numpy()
     lower = np.full_like(upper, -np.inf)
     solver.addRows(len(upper), lower, upper, sparse.nnz, sparse.indptr, sparse.indices, sparse.data)
