@@ -228,3 +228,15 @@ def test_optimised_bounds_give_a_direction_of_ascent(inputs):
 def test_steps_must_be_a_count():
     with pytest.raises(bp.SpecError, match="steps"):
         bp.Crown(steps=-1)
+
+
+@pytest.mark.parametrize("ball", [bp.L1(15.0), bp.L2(0.5)], ids=repr)
+def test_leaves_of_clipped_balls_belong_to_their_own_images(ball):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 4), nn.ReLU(), nn.Linear(4, 2)).eval()
+    images = (torch.rand(3, 1, 28, 28) > 0.5).float()
+    spec = bp.Spec(images, model(images).argmax(1), ball)
+    proofs = bp.verify(model, spec, timeout=0.5, attack=False)
+    attacks = bp.attack(model, spec)
+    assert max(result.boxes for result in proofs) > 3
+    for proof, attack in zip(proofs, attacks, strict=True):
+        assert (proof.status, attack.status) != ("verified", "falsified")

@@ -6,9 +6,12 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import boundprop as bp
+from boundprop.enclosure import Enclosure
 from boundprop.fusion import fused
+from boundprop.layers import ReLU
 
 F32, F64 = torch.float32, torch.float64
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 1 / 3, 1e-40, -1e-320, 3e38, -1e300, math.inf, -math.inf]
@@ -21,7 +24,9 @@ FORMULAS = {
     "extremes": lambda a, b, s: (torch.maximum(a, b), torch.minimum(a, b)),
     "clamps": lambda a, b, s: ((a + b).clamp(-1.0, s), (a - b).relu(), (a * b).clamp_max(0)),
     "signs": lambda a, b, s: ((-a).abs() * b.round(), (a - b).sign()),
-    "choices": lambda a, b, s: torch.where((a < b) & (a > 0) | (b <= s) | a.isnan(), a, 2.0),
+    "choices": lambda a, b, s: torch.where(
+        (a < b) & (a > 0) | (b <= s) | a.isnan() | (a == b), a, 2.0
+    ),
     "casts": lambda a, b, s: ((a + b).to(F32) * s, (a > b).to(F64), a.to(F64) + b.detach()),
 }
 
@@ -43,7 +48,7 @@ def test_every_primitive_rounds_as_torch_does(name, dtypes):
 
 def mixed(a, b):
     y = torch.maximum(a * b, (a / (1 + b.abs())).relu() - 0.1) * a.detach()
-    return y, (y * a).sum(0), (y - b).sum(1), y.sum(2)
+    return y, (y * a).sum(0), (y - b).sum(1), y.sum(-1)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -84,9 +89,35 @@ def test_a_lazily_negated_tensor_keeps_its_sign():
     assert fused(lambda x: x + 1)(x).item() == -1
 
 
-def test_a_formula_cannot_branch_on_its_numbers():
-    with pytest.raises(TypeError, match="cannot branch"):
-        fused(lambda x: x if x > 0 else -x)(torch.ones(1))
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [(lambda x: x if x > 0 else -x, "cannot branch"), (lambda x: x > 0, "not a mask")],
+)
+def test_what_cannot_be_compiled_is_refused(formula, message):
+    with pytest.raises(TypeError, match=message):
+        fused(formula)(torch.ones(1))
+
+
+def test_a_gradient_of_zeros_needs_no_memory():
+    x = torch.ones(3, requires_grad=True)
+    assert torch.autograd.grad(fused(lambda x: x * x)(x).sgn().sum(), x)[0].tolist() == [0, 0, 0]
+
+
+def test_a_forward_derivative_is_kept():
+    with forward_ad.dual_level():
+        y = fused(lambda x: x * x)(forward_ad.make_dual(torch.tensor([3.0]), torch.ones(1)))
+        assert forward_ad.unpack_dual(y).tangent.item() == 6
+
+
+def test_a_subclass_does_not_share_compiled_code():
+    class Shifted(ReLU):
+        def interval(self, lower, upper):
+            return tuple(end + self.shift for end in super().interval(lower, upper))
+
+    x = Enclosure.between(torch.zeros(1, 1), torch.ones(1, 1), torch.zeros(1, 0))
+    for shift in 1.0, 2.0:
+        (layer := Shifted()).shift = shift
+        assert x.through(layer).centre.item() == pytest.approx(0.5 + shift)
 
 
 @pytest.mark.parametrize(

@@ -192,6 +192,13 @@ def test_a_count_bounds_the_first_images_with_the_whole_batchs_statistics(norm, 
     torch.testing.assert_close(*(Certified(FIELD, count=n)(model, *batch) for n in (99, None)))
 
 
+def test_autocast_leaves_a_certified_loss_as_it_is(batch):
+    arguments = network().float(), batch[0].float(), batch[1]
+    with torch.autocast("cpu"):
+        found = Certified(FIELD)(*arguments)
+    assert found == Certified(FIELD)(*arguments)
+
+
 def test_losses_add_and_scale(batch):
     model, bound = network(), Certified(FIELD)
     expected = 0.5 * (3 * Standard()(model, *batch) + bound(model, *batch))

@@ -196,18 +196,12 @@ class Sweep:
 
     @_per_node
     def lines(self, k: int) -> Lines:
-        """The relaxation of least area."""
-        return self.relaxed(k, None)
-
-    def relaxed(self, k: int, alpha: Tensor | None) -> Lines:
-        """A relaxation of activation `k`. It absorbs the noise of an input that it alone uses."""
+        """Activation `k`'s lines of least area, with the noise of an input that it alone uses."""
         layer, (i,) = self.graph.nodes[k].layer, self.graph.nodes[k].inputs
         assert isinstance(layer, Activation)
         noise = self.noise(i) if i in self.graph.only_activated else None
         centres = *self.extents[i], self.extents[k].centre
-        return _lines(
-            layer, *self.ranges[k], alpha, *centres, noise, self.stray(k), self.roundoff(k)
-        )
+        return _lines(layer, *self.ranges[k], *centres, noise, self.stray(k), self.roundoff(k))
 
     @_per_node
     def underflow(self, k: int) -> Tensor:
@@ -280,10 +274,8 @@ class Sweep:
 
 
 @fused
-def _lines(
-    layer: Activation, lower: Tensor, upper: Tensor, alpha: Tensor | None, *rest: Any
-) -> Lines:
-    below, above = layer.relax(lower, upper, alpha)
+def _lines(layer: Activation, lower: Tensor, upper: Tensor, *rest: Any) -> Lines:
+    below, above = layer.relax(lower, upper)
     return _centred(*below, *above, *rest)
 
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.nn import Parameter
 
 from boundprop.fusion.program import Launch, Program, common_shape, launch
 from boundprop.fusion.terms import Sum, Term
@@ -38,10 +40,10 @@ def fused(formula: Formula) -> Formula:
             if isinstance(x, float):
                 signature.append(float)
                 values.append(x)
-            elif isinstance(x, Tensor):
+            elif type(x) in (Tensor, Parameter) and unpack_dual(x).tangent is None:
                 signature.append((x.dtype, x.shape, x.device))
                 values.append(x)
-            elif getattr(x, "fusable", True):
+            elif getattr(x, "fusable", not isinstance(x, Tensor)):
                 signature.append(_Option(x))
             else:
                 return formula(*arguments)
@@ -77,6 +79,7 @@ def _call(formula: Callable[..., Any], *signature: Any) -> _Call | None:
     program, axes, build = _recorded(formula, *(x[0] if x in tensors else x for x in signature))
     shapes = tuple(x[1] if x in tensors else () for x in signature if type(x) is not _Option)
     full = common_shape(shapes)
+    axes = tuple(axis and axis % len(full) for axis in axes)
     targets = tuple(tuple(1 if k == axis else n for k, n in enumerate(full)) for axis in axes)
     ready = launch(program, shapes, targets)
     return _Call(ready, axes, build) if ready else None
@@ -95,4 +98,6 @@ def _recorded(formula: Callable[..., Any], *kinds: Any) -> tuple[Program, Any, A
     single = isinstance(found, Term | Sum)
     sums = [y if isinstance(y, Sum) else Sum(y, None) for y in ([found] if single else found)]
     results, axes = zip(*sums, strict=True)
+    if any(y.dtype == torch.bool for y in results):
+        raise TypeError("a fused formula gives floats, not a mask")
     return Program(tuple(inputs), results), axes, next if single else getattr(found, "_make", tuple)

@@ -35,6 +35,7 @@ _INSTRUCTIONS = {
     "below": "fcmp olt {u} {0}, {1}",
     "at most": "fcmp ole {u} {0}, {1}",
     "above": "fcmp ogt {u} {0}, {1}",
+    "equal": "fcmp oeq {u} {0}, {1}",
     "unordered": "fcmp uno {u} {0}, {1}",
     "select": "select {u} {0}, {t} {1}, {t} {2}",
     "widen": "fpext {u} {0} to {t}",

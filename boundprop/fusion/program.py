@@ -126,7 +126,8 @@ class _Differentiable(torch.autograd.Function):
         values = [x if y is None else y for x, y in zip(ctx.saved_tensors, ctx.floats, strict=True)]
         given, wanted = tuple(seed is not None for seed in seeds), ctx.needs_input_grad[1:]
         targets = tuple(x.shape for x in itertools.compress(values, wanted))
-        values += itertools.compress(seeds, given)
+        # Autograd may pass a gradient of zeros that has no memory.
+        values += [x if x.data_ptr() else x.new_zeros(x.shape) for x in seeds if x is not None]
         shapes = tuple(() if isinstance(x, float) else x.shape for x in values)
         run = launch(_backward(ctx.program, given, wanted), shapes, targets)
         assert run, "a gradient broadcasts as its formula does"

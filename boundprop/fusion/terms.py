@@ -60,6 +60,8 @@ class Term:
     __lt__ = partialmethod(_comparison, "below")
     __le__ = partialmethod(_comparison, "at most")
     __gt__ = partialmethod(_comparison, "above")
+    __eq__ = partialmethod(_comparison, "equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
     __neg__ = partialmethod(_unary, "negate")
     abs = partialmethod(_unary, "abs")
     round = partialmethod(_unary, "round")

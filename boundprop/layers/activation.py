@@ -45,6 +45,9 @@ class Activation(ABC):
     piecewise_linear: bool = False
     fusable: bool = False
 
+    def __init_subclass__(cls) -> None:
+        cls.fusable = vars(cls).get("fusable", False)  # a subclass may add what its hash ignores
+
     @abstractmethod
     def __call__(self, z: Tensor) -> Tensor: ...
 

@@ -4,9 +4,7 @@ The least inner product with a row g is minus the dual norm of a g. An axis of r
 A ball may be cut by a box that holds the origin; `minima` is then still that of the whole ball.
 """
 
-import copy
 from abc import abstractmethod
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -29,12 +27,6 @@ class Ball(Region):
         self.lower = -radii if cut is None else torch.maximum(-radii, cut.lower)
         self.upper = radii if cut is None else torch.minimum(radii, cut.upper)
         self.width, self.inscribed = self.size, cut is None
-
-    def support(self, index: Tensor | slice) -> Self:
-        """The uncut balls, which are all that `minima` sees, with only their radii copied."""
-        chosen = copy.copy(self)
-        chosen.radii = chosen.upper = self.radii[index]
-        return chosen
 
     @abstractmethod
     def _nearest(self, points: Tensor, radii: Tensor) -> Tensor:

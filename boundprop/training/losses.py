@@ -177,6 +177,7 @@ class Certified(_OverASet):
             attack takes the worst that it finds (SABR).
         warm_up: The weight of the two regularisers of `warm_up`. It falls to 0 as the radius grows.
         count: Bound only this many images of each batch: a noisier estimate, for less work.
+            Give perturbations that differ by image as a function, which then sees only those.
     """
 
     domain: str | Domain = "interval"
@@ -198,7 +199,11 @@ class Certified(_OverASet):
             checks.whole("count", self.count, 1)
 
     def of(self, batch: Batch) -> Tensor:
-        batch = batch if self.count is None else batch.first(self.count)
+        # In half precision, the allowance for rounding would swamp the bound.
+        with torch.autocast(batch.images.device.type, enabled=False):
+            return self._bounded(batch if self.count is None else batch.first(self.count))
+
+    def _bounded(self, batch: Batch) -> Tensor:
         warm_up = self.warm_up * (1 - batch.radius)
         task = self.task(batch, max(batch.radius, LEAST_RADIUS) if warm_up else batch.radius)
         if self.share < 1:
