@@ -17,7 +17,7 @@ FIELDS = {
 }
 COSINE = bp.Cosine(bp.lowpass(3), pixel_eps=8 / 255)
 SHIFT = bp.Translate(x=(-2, 2), y=(-2, 2))
-WARM_UP = Schedule(0.05, 0.5)
+WARM_UP, AT_ONCE = Schedule(0.05, 0.5), Schedule(0, 0)
 QUICK_ATTACK = bp.PGD(steps=3, step_size=1.0, restarts=1, grid=0)
 
 
@@ -90,20 +90,27 @@ def translation() -> dict[str, Recipe]:
     return recipes
 
 
-def geometry() -> dict[str, Recipe]:
-    """MNIST under R(30), and the poster's three Fashion-MNIST rows, on small boxes as in CGT."""
+def rotation() -> dict[str, Recipe]:
+    """MNIST under R(30): a somewhat wider set at random, and the worst of a few angles."""
+    turn, jitter = bp.Rotate(-30, 30), (bp.Scale(0.92, 1.08), bp.Translate((-1, 1), (-1, 1)))
+    ends = bp.PGD(steps=0, restarts=1, grid=2)
+    loss = 0.7 * Augmented([*jitter, bp.Rotate(-35, 35)]) + 0.3 * Adversarial(turn, ends)
+    return {"mnist_rotate": Recipe(nets.mnist_deepg, {"R(30)": turn}, loss, 9, schedule=AT_ONCE)}
 
-    def recipe(architecture: Any, test: str, *moves: bp.Perturbation) -> Recipe:
+
+def fashion() -> dict[str, Recipe]:
+    """The poster's three Fashion-MNIST rows, on small boxes as in CGT."""
+
+    def recipe(test: str, *moves: bp.Perturbation) -> Recipe:
         loss = 0.9 * Augmented(moves) + 0.1 * Certified(moves, share=0.005)
-        return Recipe(architecture, {test: moves}, loss, 6, plain_epochs=2)
+        return Recipe(nets.fashion_medium, {test: moves}, loss, 6, plain_epochs=2)
 
-    fashion, light = partial(recipe, nets.fashion_medium), bp.Light((0.98, 1.02), (-0.01, 0.01))
+    light = bp.Light((0.98, 1.02), (-0.01, 0.01))
     three = bp.Scale(0.97, 1.03), bp.Rotate(-3, 3), bp.Shear(-0.02, 0.02)
     return {
-        "mnist_rotate": recipe(nets.mnist_deepg, "R(30)", bp.Rotate(-30, 30)),
-        "fashion_scale": fashion("Sc(20)", bp.Scale(0.8, 1.2)),
-        "fashion_rotate_light": fashion("R(10), B(2, 0.01)", bp.Rotate(-10, 10), light),
-        "fashion_scale_rotate_shear": fashion("Sc(3), R(3), Sh(2)", *three),
+        "fashion_scale": recipe("Sc(20)", bp.Scale(0.8, 1.2)),
+        "fashion_rotate_light": recipe("R(10), B(2, 0.01)", bp.Rotate(-10, 10), light),
+        "fashion_scale_rotate_shear": recipe("Sc(3), R(3), Sh(2)", *three),
     }
 
 
@@ -111,8 +118,8 @@ def resnet() -> dict[str, Recipe]:
     """A third of an epoch. Tiny boxes on a few images keep the bounds from growing with depth."""
     turn = bp.Rotate(-2, 2)
     loss = Standard() + 0.1 * Certified(turn, share=0.001, count=3)
-    options = {"batch_size": 32, "learning_rate": 1e-3, "schedule": Schedule(0, 0), "limit": 16_000}
+    options = {"batch_size": 32, "learning_rate": 1e-3, "schedule": AT_ONCE, "limit": 16_000}
     return {"cifar_resnet18": Recipe(nets.resnet18, {"R(2)": turn}, loss, 1, **options)}
 
 
-RECIPES = cifar() | translation() | geometry() | resnet()
+RECIPES = cifar() | translation() | rotation() | fashion() | resnet()

@@ -111,11 +111,11 @@ def test_a_recipe_is_trained_exported_and_measured(script, tmp_path, monkeypatch
     assert bp.load(tmp_path / "fashion_scale.onnx").input_shape == (1, 28, 28)
 
     monkeypatch.setattr(
-        sys, "argv", ["measure.py", *common, "--limit=4", "--timeout=1", "--bounds"]
+        sys, "argv", ["measure.py", *common, "--limit=4", "--timeout=1", "--by", "bounds", "verify"]
     )
     script("measure").main()
     names, _, values = (
-        line.split(" | ")[2:-1] for line in capsys.readouterr().out.splitlines()[1:]
+        line.split(" | ")[2:-2] for line in capsys.readouterr().out.splitlines()[1:]
     )
     row = dict(zip(names, map(float, values), strict=True))
     assert row["Verified"] + row["Falsified"] + row["Unknown"] == row["Clean"] > 0
