@@ -63,12 +63,13 @@ def launch(
     padded[len(shapes) :] = buffers
 
     # The other axes merge into two, wherever the same tensors have them.
-    axes = [axis for axis in range(1, len(full)) if full[axis] > 1]
-    runs = [list(run) for _, run in itertools.groupby(axes, lambda a: [s[a] for s in _has(padded)])]
+    first, *others = zip(full, *padded, strict=True)
+    wide = (sizes for sizes in others if sizes[0] > 1)
+    runs = [[*run] for _, run in itertools.groupby(wide, lambda sizes: [n > 1 for n in sizes])]
     if len(runs) > 2:
         return None
-    groups = [[0], *[[]] * (2 - len(runs)), *runs]
-    sizes, *merged = ([math.prod(s[a] for a in group) for group in groups] for s in (full, *padded))
+    axes = [[*map(math.prod, zip(*run, strict=True))] for run in runs]
+    sizes, *merged = zip(first, *[[1] * len(first)] * (2 - len(axes)), *axes, strict=True)
 
     layout = list(sizes)
     for term, (outer, middle, inner) in zip(program.inputs + program.results, merged, strict=True):
@@ -88,12 +89,8 @@ def launch(
     )
 
 
-def _has(shapes: list[Shape]) -> list[list[bool]]:
-    return [[size > 1 for size in shape] for shape in shapes]
-
-
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    return tuple(np.broadcast_shapes(*shapes))
+    return np.broadcast_shapes(*set(shapes))
 
 
 @lru_cache(1024)
