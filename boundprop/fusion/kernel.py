@@ -46,29 +46,17 @@ _INSTRUCTIONS = {
 
 
 class Kernel:
-    """Computes `results` from `inputs`.
+    """A source, compiled."""
 
-    Args:
-        along_inner: For each input and then each result, whether it has the inner axis. An input
-            without it is broadcast, and a result without it is summed.
-        summed_middle: For each result, whether it is summed along the middle axis.
-    """
-
-    def __init__(
-        self,
-        inputs: Sequence[Term],
-        results: Sequence[Term],
-        along_inner: Sequence[bool],
-        summed_middle: Sequence[bool],
-    ) -> None:
-        source = "\n".join(_Source(inputs, results, along_inner, summed_middle).lines())
+    def __init__(self, source: "Source") -> None:
+        module = llvm.parse_assembly("\n".join(source.lines()))
         target, processor, features = _host()
         machine = target.create_target_machine(processor, features, jit=True)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+        self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         address = self._engine.get_function_address("kernel")
         self._code = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
-        kinds = "".join("d" if term.weak else "Q" for term in inputs) + "Q" * len(results)
+        kinds = "".join("d" if n in source.floats else "Q" for n in range(len(source.slots)))
         self._block = struct.Struct(f"{len(_HEADER) + 2 * len(kinds)}q{kinds}")
 
     def __call__(self, threads: int, layout: Sequence[int], values: Sequence[float]) -> None:
@@ -105,8 +93,14 @@ def _suffix(term: Term, lanes: int) -> str:
     return f"v{lanes}f{8 * term.dtype.itemsize}"
 
 
-class _Source:
-    """A kernel in LLVM's assembly language. Tensor n's current row starts at %row{n}."""
+class Source:
+    """A kernel in LLVM's assembly language. Tensor n's current row starts at %row{n}.
+
+    Args:
+        along_inner: For each input and then each result, whether it has the inner axis. An input
+            without it is broadcast, and a result without it is summed.
+        summed_middle: For each result, whether it is summed along the middle axis.
+    """
 
     def __init__(
         self,

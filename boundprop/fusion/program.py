@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from boundprop.fusion.kernel import Kernel
+from boundprop.fusion.kernel import Kernel, Source
 from boundprop.fusion.terms import Term, gradients
 
 Shape = tuple[int, ...]
@@ -95,7 +95,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 @lru_cache(1024)
 def _kernel(program: Program, along_inner: tuple[bool, ...], summed: tuple[bool, ...]) -> Kernel:
-    return Kernel(*program, along_inner, summed)
+    return Kernel(Source(*program, along_inner, summed))
 
 
 @lru_cache(1024)
