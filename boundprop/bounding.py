@@ -111,7 +111,7 @@ def _layers(bound: Bound) -> dict[tuple[str, int], Tensor]:
     if not sweep.everything:
         return {}
     graph, names = sweep.graph, dict[str, None]()
-    tightened = {graph.nodes[k].inputs[0]: ends for k, ends in sweep.ranges.items()}
+    tightened = {graph.nodes[k].inputs[0]: sweep.ranges[k] for k in graph.activations}
     for k, node in enumerate(graph.task.network.nodes, graph.entry):
         lower, upper = tightened.get(k, sweep.everything[k])
         name = unused(node.name or type(node.layer).__name__, names) if node.layer else "input"

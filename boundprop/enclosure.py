@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +87,7 @@ class Enclosure:
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The box around the enclosure. An overflow in the centre makes one of its ends NaN."""
-        return ends(self.centre, self.deviation, 1 + gamma(self.parameters + 5, self.dtype))
+        return ends(self.centre, self.deviation, slack(self.parameters, self.dtype))
 
     def __getitem__(self, index: Tensor | slice) -> "Enclosure":
         """Some of the B enclosures."""
@@ -135,24 +134,29 @@ class Enclosure:
         """What underflow can cost in one operation: on the centre, and on each generator."""
         return floor(self.dtype) * (1 + self.radius.sum(1).view(-1, *[1] * len(self.shape)))
 
-    def banded(self, layer: Activation, lower: Tensor, upper: Tensor) -> "Enclosure":
-        """The image under an activation, of those values that lie between `lower` and `upper`."""
-        outward = 1 + gamma(self.parameters + 10, self.dtype)
-        slope, centre, error, deviation = _banded(
-            layer, lower, upper, self.centre, self.error, self.deviation, outward
-        )
+    def banded(self, layer: Activation, *bounds: Tensor) -> "Enclosure":
+        """The image under an activation. With two `bounds`, of only the values between them."""
+        outward = slack(self.parameters + 5, self.dtype)
+        form = self.centre, self.error, self.deviation, outward
+        slope, centre, error, deviation = _banded(layer, *form, *bounds)
         return Enclosure(centre, self.generators * slope[:, None], error, self.radius, deviation)
 
-    def boxed(self, layer: Activation, lower: Tensor, upper: Tensor) -> "Enclosure":
+    def boxed(self, layer: Activation, *bounds: Tensor) -> "Enclosure":
         """The same as an interval, which forgets the generators."""
-        centre, error = _boxed(layer, lower, upper)
-        return Enclosure.within(centre.to(self.centre.dtype), error, self.radius)
+        outward = slack(self.parameters, self.dtype)
+        ball = _boxed(layer, self.centre, self.deviation, outward, *bounds)
+        return Enclosure.within(*ball, self.radius)
 
-    def through(self, layer: Affine | Activation) -> "Enclosure":
+    def through(self, layer: Affine | Activation, *bounds: Tensor) -> "Enclosure":
         """The image under one layer."""
         if isinstance(layer, Affine):
             return affine(layer, [self])
-        return (self.banded if self.parameters else self.boxed)(layer, *self.bounds())
+        return (self.banded if self.parameters else self.boxed)(layer, *bounds)
+
+
+def slack(parameters: int, dtype: torch.dtype) -> float:
+    """A factor that covers the rounding of a deviation, and of the ends that are made from it."""
+    return 1 + gamma(parameters + 5, dtype)
 
 
 @fused
@@ -170,14 +174,24 @@ def ends(centre: Tensor, deviation: Tensor, outward: float) -> tuple[Tensor, Ten
 
 
 @fused
-def _boxed(layer: Activation, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-    return _ball(*layer.interval(lower, upper))
+def _boxed(
+    layer: Activation, centre: Tensor, deviation: Tensor, outward: float, *bounds: Tensor
+) -> tuple[Tensor, Tensor]:
+    middle, half = _ball(*layer.interval(*bounds or ends(centre, deviation, outward)))
+    return middle.to(centre.dtype), half
 
 
 @fused
-def _banded(layer: Activation, lower: Tensor, upper: Tensor, *form: Any) -> tuple[Tensor, ...]:
-    band = layer.band(lower, upper)
-    return band.slope, *_scaled(*band, *form)
+def _banded(
+    layer: Activation,
+    centre: Tensor,
+    error: Tensor,
+    deviation: Tensor,
+    outward: float,
+    *bounds: Tensor,
+) -> tuple[Tensor, ...]:
+    band = layer.band(*bounds or ends(centre, deviation, outward))
+    return band.slope, *_scaled(*band, centre, error, deviation, outward)
 
 
 @fused
@@ -221,8 +235,7 @@ def affine(layer: Affine, inputs: Sequence[Enclosure]) -> Enclosure:
     of_rest = layer.roundoff(layer.terms, first.dtype)
     of_centre = layer.roundoff(layer.terms, centre.dtype) * (1 + of_rest)
     errors = [with_rounding(x.error, x.centre, of_centre, x.deviation, of_rest) for x in inputs]
-    error = layer.shifted(layer.magnitude(*errors), layer.bias_error(of_centre, first.error))
-    return Enclosure(centre, generators, error, first.radius)
+    return Enclosure(centre, generators, layer.error(of_centre, *errors), first.radius)
 
 
 def mapped(linear: Callable[..., Tensor], inputs: Sequence[Enclosure]) -> Tensor:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -18,12 +19,14 @@ from torch import Tensor
 from boundprop.fusion import fused
 
 
+@cache
 def gamma(terms: int, dtype: torch.dtype) -> float:
     """The relative error of `terms` roundings, with room for the rounding of the bound itself."""
     first_order = (terms + 1) * torch.finfo(dtype).eps / 2
     return first_order / (1 - 2 * first_order) if first_order < 0.25 else math.inf
 
 
+@cache
 def floor(dtype: torch.dtype) -> float:
     """An absolute error that covers the underflow of any one kernel.
 
@@ -86,12 +89,15 @@ def sum_up(a: Tensor, b: Tensor) -> Tensor:
 
 def total(terms: list[Tensor]) -> Tensor:
     """A lower bound on the sum of a few terms, each of which may have been rounded once."""
-    if len(terms) == 1:
-        return terms[0]
-    stacked = torch.stack(terms)
-    return torch.add(
-        stacked.sum(0), stacked.abs().sum(0), alpha=-gamma(len(terms) + 2, stacked.dtype)
-    )
+    return terms[0] if len(terms) == 1 else _total(*terms)
+
+
+@fused
+def _total(*terms: Tensor) -> Tensor:
+    dtype = reduce(torch.promote_types, (term.dtype for term in terms))
+    first, *rest = (term.to(dtype) for term in terms)
+    value, size = sum(rest, first), sum((term.abs() for term in rest), first.abs())
+    return value - gamma(len(terms) + 3, dtype) * size
 
 
 def proved(lower: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from torch import Tensor
 from boundprop import clock
 from boundprop.domains.rows import Packing, Rows, Window
 from boundprop.domains.sweep import Ends, Lines, Sweep, raised
-from boundprop.layers import Activation, Add, Affine, Conv, Scale
-from boundprop.rounding import gamma, total
+from boundprop.layers import Activation, Add, Affine, Conv, Reshape, Scale
+from boundprop.rounding import floor, gamma, total
 
 _GENERATORS = -1  # stands for all the narrow steps among the keys of `_Partial.coefficients`
 
@@ -31,23 +31,22 @@ class Substituted(NamedTuple):
 
 @dataclass
 class _Partial:
-    """A substitution under way: rows still waiting at nodes, and what has been collected."""
+    """A substitution under way: rows still waiting at nodes, and what has been collected.
+
+    `loss` is what underflow may have cost the rows of each subproblem.
+    """
 
     waiting: dict[int, Rows]
     offset: Tensor
     owner: Tensor | None
+    loss: Tensor
     coefficients: dict[int, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, part: slice) -> "_Partial":
         waiting = {k: rows[part] for k, rows in self.waiting.items()}
         coefficients = {k: value[part] for k, value in self.coefficients.items()}
-        return _Partial(
-            waiting, self.offset[part], next(iter(waiting.values())).owner, coefficients
-        )
-
-    def charge(self, loss: Tensor) -> None:
-        """Subtract a loss that is given for each subproblem."""
-        self.offset = self.offset - (loss if self.owner is None else loss[self.owner])[:, None]
+        owner = next(iter(waiting.values())).owner
+        return _Partial(waiting, self.offset[part], owner, self.loss, coefficients)
 
     def collect(self, key: int, coefficients: Tensor) -> None:
         known = self.coefficients.get(key)
@@ -81,7 +80,10 @@ class Substitution:
             absorbed = k in sweep.graph.only_activated and k not in self.stops
             if absorbed and (noise := sweep.noise(k)) is not None:
                 offset = offset - rows.reach(noise)
-        return self._finish(_Partial(dict(start), offset, first.owner))
+        loss = offset.new_full(
+            (len(sweep.cells[0].centre),), len(sweep.graph.nodes) * floor(sweep.dtype)
+        )
+        return self._finish(_Partial(dict(start), offset, first.owner, loss))
 
     def _finish(self, partial: _Partial) -> Substituted:
         nodes = self.sweep.graph.nodes
@@ -135,7 +137,8 @@ class Substitution:
 
     def _pass_on(self, partial: _Partial, k: int, parts: list[Rows]) -> None:
         sweep = self.sweep
-        partial.charge(sweep.underflow(k))
+        if not isinstance(sweep.graph.nodes[k].layer, Reshape):
+            partial.loss = partial.loss + sweep.underflow(k)
         for i, rows in zip(sweep.graph.nodes[k].inputs, parts, strict=True):
             if i in partial.waiting:
                 rows = rows + partial.waiting[i]
@@ -153,11 +156,12 @@ class Substitution:
         partial.offset = partial.offset - rows.reach(error)
         if form.parameters:
             partial.collect(_GENERATORS, rows.project(form.generators))
-            partial.charge(form.underflow().flatten())
+            partial.loss = partial.loss + form.underflow().flatten()
 
     def _concretize(self, partial: _Partial) -> Substituted:
         sweep, owner = self.sweep, partial.owner
-        terms = [partial.offset]
+        offset = partial.offset - (partial.loss if owner is None else partial.loss[owner])[:, None]
+        terms = [offset]
         for key, rows in partial.coefficients.items():
             if key == _GENERATORS:
                 terms.append(sweep.minimize(rows, owner))
@@ -165,9 +169,7 @@ class Substitution:
                 terms.append(
                     sweep.cells[key][slice(None) if owner is None else owner].minimize(rows)
                 )
-        return Substituted(
-            total(terms), partial.offset, self._laid_out(partial) if self.keep else None
-        )
+        return Substituted(total(terms), offset, self._laid_out(partial) if self.keep else None)
 
     def _laid_out(self, partial: _Partial) -> Tensor:
         """The coefficients of all P parameters, in the order of the steps."""

@@ -41,8 +41,8 @@ class Request:
         goal: B x C. A clause whose bound exceeds its goal needs no more work. None has no goal.
         state: What a parent's bound handed down.
         coefficients, layers: Whether to return those.
-        hasty: The subproblem will be split if any clause fails. So the worst is substituted back
-            first, and the others only if that one is proved.
+        hasty: The subproblem will be split if any clause fails. So rows are substituted back in
+            stages, and no further once they are proved or their subproblem looks lost.
     """
 
     precision: Precision = field(default_factory=Precision)
@@ -95,7 +95,7 @@ class Domain:
 
     def chunk(self, graph: Graph, precision: Precision) -> int:
         """How many subproblems to bound at once."""
-        d = sum(step.region.size for step in graph.pipeline.steps if step.narrow) * self.carries
+        d = graph.pipeline.carried * self.carries
         sizes = [node.size for node in graph.nodes]
         entries = _NODE_COPIES * sum(sizes) // 2 + 3 * d * (1 + self.pairs) * max(sizes)
         entries += _NODE_COPIES * graph.task.clauses.weight[0].numel()
@@ -119,7 +119,10 @@ class Domain:
             return back.tightened(k, bounds, ~(z.error < _LOOSE * z.deviation))
 
         tightens = self.refines or bool(request.state)
-        sweep.run(self.carries, tighten if tightens else None, request.layers, self.pairs)
+        waypoints = graph.waypoints if request.hasty and self.carries else []
+        sweep.run(
+            self.carries, tighten if tightens else None, request.layers, self.pairs, waypoints
+        )
 
         back = replace(back, keep=request.coefficients)
         margins = Margins(sweep, clauses)
@@ -127,14 +130,16 @@ class Domain:
         if not self.substitutes:
             return bound
         stops = graph.stops - graph.wide_stops if request.coefficients else graph.stops
-        return margins.improve(bound, replace(back, stops=stops), request.goal, request.hasty)
+        stages = [*(replace(back, stops={k}) for k in waypoints), replace(back, stops=stops)]
+        return margins.improve(bound, stages, request.goal)
 
     def state(self, bound: Bound) -> State:
         """What is worth handing down to the subproblems' children."""
         if not self.refines:
             return {}
         state: State = {}
-        for k, (lower, upper) in bound.sweep.ranges.items():
+        for k in bound.sweep.graph.activations:
+            lower, upper = bound.sweep.ranges[k]
             unbounded = torch.full_like(lower, math.inf)
             state["lower", k], state["upper", k] = _meet((lower, upper), (-unbounded, unbounded))
         return state

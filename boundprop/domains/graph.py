@@ -7,6 +7,7 @@ the graph. Each later step is layers of the IR, fed by a source of its own param
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,6 +19,11 @@ from boundprop.regions import Hyperbox
 from boundprop.specs.perturbation import Additive, Relaxation, Step
 from boundprop.specs.pixel import Pixels
 from boundprop.specs.task import Task
+
+# A pass's cost for each entry of a node, beside its products, in multiply-adds of a large matrix.
+_ENTRY_COST = 100
+# A pass that costs less than this is mostly overhead, so it is not worth cutting short.
+_WORTH_CUTTING = 2**20
 
 
 class Graph:
@@ -66,6 +72,27 @@ class Graph:
             head = self.pipeline.enclose(index, parameters, relaxation, self.head)
             enclosures[0] = head.rearranged(self.arranged)
         return enclosures
+
+    def cost(self, k: int) -> int:
+        """Roughly, the multiply-adds that take as long as one pass through node `k`."""
+        node = self.nodes[k]
+        return node.size * (
+            _ENTRY_COST + (node.layer.terms if isinstance(node.layer, Weighted) else 0)
+        )
+
+    @cached_property
+    def waypoints(self) -> list[int]:
+        """Activations that every path crosses, from the output back, at which a substitution may
+        well end early. Each is at least twice as dear to reach as the one before.
+        """
+        whole = sum(map(self.cost, range(self.entry, self.output + 1)))
+        found, spent, before, earliest = list[int](), 0, 0, self.output
+        for k in range(self.output, self.entry, -1):
+            crossed = k <= earliest and k < self.last and k in self.activations
+            if crossed and 2 * before <= spent <= whole / 2 and whole >= _WORTH_CUTTING:
+                found, before = [*found, k], spent
+            spent, earliest = spent + self.cost(k), min(earliest, *self.nodes[k].inputs)
+        return found
 
     def forward_is_exact(self, k: int, carried: bool) -> bool:
         """Whether the forward pass leaves nothing for back-substitution to gain at node `k`."""

@@ -15,6 +15,8 @@ from boundprop.specs.properties import Clauses
 
 # Below this share of short subproblems, copying their records is cheaper than relaxing all.
 _FEW_SHORT = 0.7
+# All later stages of a substitution seldom gain more than this share of what the last one did.
+_PROSPECT = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,6 @@ class Bound:
         points: B x P. Worth trying as counterexamples, in place of the corners that the
             coefficients suggest. NaN stands for none.
         core: That of the last subproblem whose slopes were optimised.
-        skipped: B x C. The clauses that haste passed over.
     """
 
     lower: Tensor
@@ -39,7 +40,6 @@ class Bound:
     points: Tensor | None = None
     core: Core | None = None
     reach: Tensor | float = math.inf
-    skipped: Tensor | None = None
 
     def of_clauses(self, count: int) -> Tensor:
         """B x C. The lower bound on each of `count` clauses, which is that on its best row."""
@@ -81,45 +81,35 @@ class Margins:
         lower, offset = self.shifted(self.base, found.lower), self.shifted(self.base, found.offset)
         return Bound(lower, offset, found.coefficients, self.centre, self.sweep, reach=self.reach)
 
-    def improve(
-        self, bound: Bound, substitution: Substitution, goal: Tensor | None, hasty: bool = False
-    ) -> Bound:
-        """`bound`, with the rows of every clause that is short of its goal bounded again."""
+    def improve(self, bound: Bound, stages: list[Substitution], goal: Tensor | None) -> Bound:
+        """`bound`, with the clauses that are short of their goal bounded again at each stage."""
         if goal is None:
-            again = self.bound(substitution)
+            again = self.bound(stages[-1])
             return replace(again, lower=torch.maximum(again.lower, bound.lower))
-        short = self._shortfall(bound, goal) >= 0
-        wanted = short.any(1)
-        if not wanted.any():
-            return bound
-        owners = torch.arange(len(short), device=short.device)
-        if wanted.sum() < _FEW_SHORT * len(short):
-            substitution = replace(substitution, sweep=self.sweep.only(wanted.nonzero()[:, 0]))
-            owners = wanted.cumsum(0) - 1
-        if not hasty:
-            return self._redo(bound, substitution, owners, short)
-        worst = self._shortfall(bound, goal).argmax(1, keepdim=True)
-        first = torch.zeros_like(short).scatter_(1, worst, True) & short
-        bound = self._redo(bound, substitution, owners, first)
-        hopeless = (first & (self._shortfall(bound, goal) >= 0)).any(1, keepdim=True)
-        bound = self._redo(bound, substitution, owners, short & ~first & ~hopeless)
-        return replace(bound, skipped=short & ~first & hopeless)
+        shortfall = self._shortfall(bound, goal)
+        short = shortfall >= 0
+        for substitution in stages:
+            if not short.any():
+                break
+            bound = self._redo(bound, substitution, short)
+            before, shortfall = shortfall, self._shortfall(bound, goal)
+            lost = (shortfall > _PROSPECT * (before - shortfall)).any(1, keepdim=True)
+            short = short & (shortfall >= 0) & ~lost
+        return bound
 
     def _shortfall(self, bound: Bound, goal: Tensor) -> Tensor:
         return (goal - bound.of_clauses(goal.shape[1])).nan_to_num(-1.0)
 
-    def _redo(
-        self, bound: Bound, substitution: Substitution, owners: Tensor, short: Tensor
-    ) -> Bound:
-        """Substitute the short clauses. `owners` places each subproblem in that substitution."""
-        if not short.any():
-            return bound
+    def _redo(self, bound: Bound, substitution: Substitution, short: Tensor) -> Bound:
+        """Substitute the rows of the `short` clauses, B x C."""
         packing, graph = Packing.of(short.repeat_interleave(self.clause_size, 1)), self.sweep.graph
+        boxes, owner = packing.places.unique_consecutive(return_inverse=True)
+        if len(boxes) >= _FEW_SHORT * len(short):
+            owner = packing.places
+        else:
+            substitution = replace(substitution, sweep=self.sweep.only(boxes))
+        in_order = len(owner) == len(boxes) == len(substitution.sweep.cells[0].centre)
         at = packing.place, packing.item
-        owner = owners[packing.places]
-        in_order = (
-            len(owner) == len(substitution.sweep.cells[0].centre) and owner.diff().eq(1).all()
-        )
         rows = Rows(packing.pack(self.rows[at]), graph.nodes[-1].shape, None if in_order else owner)
         found = substitution({graph.output: rows})
         lower = self.shifted(self.base[at], packing.unpack(found.lower))

@@ -5,7 +5,7 @@ drop out, and its rounding shrinks with the subproblem.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from boundprop import clock
 from boundprop.domains.graph import Graph
 from boundprop.domains.rows import Packing
 from boundprop.domains.wedge import Wedge, tapered
-from boundprop.enclosure import Enclosure, with_rounding
+from boundprop.enclosure import Enclosure, ends, slack, with_rounding
 from boundprop.fusion import fused
 from boundprop.layers import Activation, Affine
 from boundprop.regions import Cell
@@ -25,6 +25,7 @@ from boundprop.rounding import Precision, floor, gamma, reach, total
 from boundprop.specs.perturbation import Relaxation
 
 Ends = tuple[Tensor, Tensor]
+Tighten = Callable[[int, Enclosure, Ends], Ends]
 T = TypeVar("T")
 
 # Past this magnitude, a sum inside the user's float32 model might overflow.
@@ -86,13 +87,23 @@ def _per_node(method: Callable[["Sweep", int], T]) -> Callable[["Sweep", int], T
     return cached
 
 
+class _Lazy(dict[int, T]):
+    """A record by node, whose entries are made when they are first read."""
+
+    def __init__(self, make: Callable[[int], T]) -> None:
+        self.make = make
+
+    def __missing__(self, k: int) -> T:
+        return self.setdefault(k, self.make(k))
+
+
 class Sweep:
     """Enclosures of every node.
 
     Attributes:
         cells: Each step's share of the subproblems.
         forms: The enclosures at which a substitution can end.
-        ranges: For each activation, the bounds on its input.
+        ranges: For each activation, the bounds on its input. Read them by key: some are made late.
         everything: Every node's bounds, if `run` was asked to keep them.
     """
 
@@ -106,48 +117,47 @@ class Sweep:
         self.graph, self.precision, self.dtype = graph, precision, precision.dtype
         pipeline = graph.pipeline
         self.cells = pipeline.cells(boxes.index, boxes.lower, boxes.upper, precision)
+        self._round = not all(cell.is_box for cell in self.carried)
         sources = graph.enclose(boxes.index, pipeline.parameters(self.cells), relaxation)
         self.forms = {k: source.to(self.dtype) for k, source in sources.items()}
         self.extents: dict[int, Extent] = {}
-        self.ranges: dict[int, Ends] = {}
+        self.ranges = self._ranges(self.extents, {}, lambda x: x)
         self.everything: dict[int, Ends] = {}
         self.cache: dict[tuple[object, int], Any] = {}
 
     def run(
         self,
         carry: bool,
-        tighten: Callable[[int, Enclosure, Ends], Ends] | None = None,
+        tighten: Tighten | None = None,
         keep_bounds: bool = False,
         pairs: bool = False,
+        stops: Collection[int] = (),
     ) -> None:
         """Propagate the sources, with their generators if `carry`, or else as intervals.
 
         `tighten` may improve the bounds on each activation's input, as the pass reaches it. With
-        `pairs`, the forms are wedges.
+        `pairs`, the forms are wedges. Those of `stops` are kept, besides the graph's own.
         """
         graph, live = self.graph, dict(self.forms)
         for k, node in enumerate(graph.nodes):
             clock.check()
             inputs = [live[i] for i in node.inputs]
             if isinstance(node.layer, Activation):
-                bounds = self.bounds(inputs[0], node.layer)
-                self.ranges[k] = tighten(k, inputs[0], bounds) if tighten else bounds
-                if pairs and inputs[0].parameters:
-                    live[k] = Wedge.of(inputs[0]).activated(node.layer, *self.ranges[k])
-                else:
-                    live[k] = self._activated(node.layer, inputs[0], self.ranges[k], bool(tighten))
+                live[k] = self._activated(k, node.layer, inputs[0], tighten, pairs)
             elif node.layer is not None:
                 live[k] = tapered(node.layer, _alike(inputs))
             if (stray := self.stray(k)) is not None:
                 live[k] = live[k].widened(stray)
-            if k in graph.stops or k == graph.last:
+            if k in graph.stops or k == graph.last or k in stops:
                 self.forms[k] = live[k].plain()
             if k in graph.stops and not carry:
                 live[k] = self._boxed(live[k])
             self.extents[k] = Extent(live[k].centre, live[k].deviation)
             if keep_bounds:
                 self.everything[k] = live[k].bounds()
-            live = {i: x for i, x in live.items() if graph.last_use.get(i) != k}
+            for i in node.inputs:
+                if graph.last_use[i] == k:
+                    live.pop(i, None)
 
     def narrow(self, k: int, bounds: Ends) -> None:
         """Replace the bounds on activation `k`'s input by better ones, after the pass."""
@@ -158,9 +168,9 @@ class Sweep:
         """The record of some subproblems, so that the others need no relaxations."""
         part, take = copy.copy(self), partial(torch.index_select, dim=0, index=boxes)
         part.cells, part.cache = [cell[boxes] for cell in self.cells], {}
-        part.forms = {k: form[boxes] for k, form in self.forms.items()}
-        part.ranges = {k: (take(lower), take(upper)) for k, (lower, upper) in self.ranges.items()}
-        part.extents = {k: Extent(*map(take, whole)) for k, whole in self.extents.items()}
+        part.forms = _Lazy(lambda k: self.forms[k][boxes])
+        part.extents = _Lazy(lambda k: Extent(*map(take, self.extents[k])))
+        part.ranges = self._ranges(part.extents, self.ranges, take)
         return part
 
     @property
@@ -177,7 +187,7 @@ class Sweep:
     def bounds(self, x: Enclosure, layer: Activation | None = None) -> Ends:
         """Bounds on x. A round region's own support serves where it matters to `layer`."""
         lower, upper = x.bounds()
-        if not x.parameters or all(cell.is_box for cell in self.carried):
+        if not (x.parameters and self._round):
             return lower, upper
         wanted = (layer.unstable(lower, upper) if layer else lower < upper).flatten(1)
         if not wanted.any():
@@ -209,8 +219,7 @@ class Sweep:
         node = self.graph.nodes[k]
         operations = 8 + 2 * getattr(node.layer, "fan_out", 0)
         sums = [self.extents[i].deviation.detach().flatten(1).sum(1) for i in node.inputs]
-        tiny = torch.finfo(self.dtype).tiny
-        return sum(sums[1:], sums[0]) * (operations * tiny) + floor(self.dtype)
+        return sum(sums[1:], sums[0]).mul_(operations * torch.finfo(self.dtype).tiny)
 
     def roundoff(self, k: int) -> float:
         """The relative error of an inner product over node `k`, once added to a running total."""
@@ -227,10 +236,10 @@ class Sweep:
         of_centre = layer.roundoff(layer.terms, self.precision.centre) * room
         of_rows = layer.roundoff(layer.fan_out, self.dtype) * room
         extents = [self.extents[i] for i in inputs]
-        noise = layer.magnitude(
-            *(with_rounding(0.0, x.centre, of_centre, x.deviation, of_rows) for x in extents)
+        noise = layer.error(
+            of_centre,
+            *(with_rounding(0.0, x.centre, of_centre, x.deviation, of_rows) for x in extents),
         )
-        noise = layer.shifted(noise, layer.bias_error(of_centre, noise))
         return noise if (stray := self.stray(k)) is None else noise + stray
 
     @_per_node
@@ -246,18 +255,36 @@ class Sweep:
             return None
         extents = [self.extents[i] for i in self.graph.nodes[k].inputs]
         sizes = [x.size + x.deviation + floor(execution) for x in extents]
-        size = layer.magnitude(*sizes)
-        size = size + layer.bias_error(1.0, size)
+        size = layer.error(1.0, *sizes)
         relative = layer.roundoff(layer.terms, execution) * (room + gamma(layer.terms, self.dtype))
         return torch.where(size < _OVERFLOW, size * relative + floor(execution), torch.inf)
 
-    def _activated(self, layer: Activation, z: Enclosure, bounds: Ends, met: bool) -> Enclosure:
-        """With `met`, a neuron whose form is wider than its interval starts afresh from that."""
-        if not z.parameters:
-            return z.boxed(layer, *bounds)
-        form = z.banded(layer, *bounds)
-        if not met:
+    def _ranges(
+        self, extents: dict[int, Extent], known: dict[int, Ends], take: Callable[[Tensor], Tensor]
+    ) -> dict[int, Ends]:
+        """Ranges from those `known`, or else from the extents, which spares the pass storing them."""
+        nodes, outward = self.graph.nodes, slack(self.graph.pipeline.carried, self.dtype)
+
+        def make(k: int) -> Ends:
+            if k in known:
+                return take(known[k][0]), take(known[k][1])
+            return ends(*extents[nodes[k].inputs[0]], outward)
+
+        return _Lazy(make)
+
+    def _activated(
+        self, k: int, layer: Activation, z: Enclosure, tighten: Tighten | None, pairs: bool
+    ) -> Enclosure:
+        if not (tighten or (z.parameters and (pairs or self._round))):
+            return z.through(layer)
+        bounds = self.bounds(z, layer)
+        self.ranges[k] = bounds = tighten(k, z, bounds) if tighten else bounds
+        if pairs and z.parameters:
+            return Wedge.of(z).activated(layer, *bounds)
+        form = z.through(layer, *bounds)
+        if not (tighten and z.parameters):
             return form
+        # A neuron whose form is wider than its tightened interval starts afresh from that.
         box = z.boxed(layer, *bounds)
         keep = form.error < box.error
         generators = form.generators * keep[:, None]

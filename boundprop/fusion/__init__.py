@@ -5,8 +5,9 @@ of them for each layer. `@fused` records such a formula and compiles it, in some
 milliseconds, the first time that it meets CPU tensors. On any other device it runs as written.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, wraps
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -58,15 +59,19 @@ class _Option(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """A formula, ready for certain shapes. `axes` has the one along which each result is summed."""
+    """A formula, ready for certain shapes. `axes` has the one along which each result is summed,
+    if any is.
+    """
 
     launch: Launch
-    axes: tuple[int | None, ...]
-    build: Callable[[Iterable[Tensor]], Any]
+    axes: tuple[int | None, ...] | None
+    build: Callable[[Sequence[Tensor]], Any]
 
-    def pack(self, results: Iterable[Tensor]) -> Any:
+    def pack(self, results: Sequence[Tensor]) -> Any:
+        if self.axes is None:
+            return self.build(results)
         pairs = zip(results, self.axes, strict=True)
-        return self.build(y if axis is None else y.squeeze(axis) for y, axis in pairs)
+        return self.build([y if axis is None else y.squeeze(axis) for y, axis in pairs])
 
 
 @lru_cache(4096)
@@ -82,7 +87,8 @@ def _call(formula: Callable[..., Any], *signature: Any) -> _Call | None:
     axes = tuple(axis and axis % len(full) for axis in axes)
     targets = tuple(tuple(1 if k == axis else n for k, n in enumerate(full)) for axis in axes)
     ready = launch(program, shapes, targets)
-    return _Call(ready, axes, build) if ready else None
+    summed = any(axis is not None for axis in axes)
+    return _Call(ready, axes if summed else None, build) if ready else None
 
 
 @lru_cache(1024)
@@ -100,4 +106,5 @@ def _recorded(formula: Callable[..., Any], *kinds: Any) -> tuple[Program, Any, A
     results, axes = zip(*sums, strict=True)
     if any(y.dtype == torch.bool for y in results):
         raise TypeError("a fused formula gives floats, not a mask")
-    return Program(tuple(inputs), results), axes, next if single else getattr(found, "_make", tuple)
+    build = itemgetter(0) if single else getattr(found, "_make", tuple)
+    return Program(tuple(inputs), results), axes, build

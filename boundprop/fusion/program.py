@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from boundprop.fusion.kernel import Kernel, Source
+from boundprop.fusion.kernel import Kernel, lanes
+from boundprop.fusion.source import Source
 from boundprop.fusion.terms import Term, gradients
 
 Shape = tuple[int, ...]
@@ -30,7 +31,8 @@ class Launch(NamedTuple):
 
     Attributes:
         targets: The shapes down to which the results are summed.
-        buffers: What the kernel writes, which may still have to be summed along the first axis.
+        buffers: What the kernel writes.
+        finished: Those are the targets. Otherwise they still have to be summed along the first axis.
     """
 
     program: Program
@@ -38,6 +40,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     layout: list[int]
     buffers: list[tuple[Shape, torch.dtype]]
+    finished: bool
     parallel: bool
 
     def __call__(self, values: Sequence[Any]) -> Sequence[Tensor]:
@@ -47,8 +50,7 @@ class Launch(NamedTuple):
         results = [torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in self.buffers]
         words = [x if isinstance(x, float) else x.data_ptr() for x in values + results]
         self.kernel(torch.get_num_threads() if self.parallel else 1, self.layout, words)
-        triples = zip(results, self.buffers, self.targets, strict=True)
-        return [y if shape == to else y.sum_to_size(to) for y, (shape, _), to in triples]
+        return results if self.finished else [*map(Tensor.sum_to_size, results, self.targets)]
 
 
 @lru_cache(4096)
@@ -85,6 +87,7 @@ def launch(
         _kernel(program, tuple(along_inner), summed_middle),
         layout,
         [(shape, term.dtype) for shape, term in zip(buffers, program.results, strict=True)],
+        finished=tuple(buffers) == targets,
         parallel=full[0] > 1 and math.prod(full) >= _PARALLEL_FROM,
     )
 
@@ -95,7 +98,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 @lru_cache(1024)
 def _kernel(program: Program, along_inner: tuple[bool, ...], summed: tuple[bool, ...]) -> Kernel:
-    return Kernel(Source(*program, along_inner, summed))
+    return Kernel(Source(*program, along_inner, summed, lanes()))
 
 
 @lru_cache(1024)

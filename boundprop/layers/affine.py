@@ -17,6 +17,9 @@ from boundprop.rounding import floor, gamma
 
 Shape = tuple[int, ...]
 
+# From these many entries and multiply-adds on, a product pays for the set-up of a convolution.
+_LARGE_MATRIX, _LARGE_PRODUCT = 2**18, 2**24
+
 
 class Constant:
     """A layer's tensor, cast once for each dtype and device that asks for it."""
@@ -90,25 +93,22 @@ class Affine(ABC):
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         y = self.linear(*inputs)
-        return y if self.bias is None else self.shifted(y, self.bias.like(y))
+        return y if self.bias is None else y + self.bias.like(y)
 
-    def shifted(self, y: Tensor, shift: Tensor | float) -> Tensor:
-        """y + shift, for a result y of `linear` or `magnitude` that has no other use."""
-        return y + shift
+    def error(self, relative: float, *radii: Tensor) -> Tensor:
+        """|W| r, plus a `relative` error of the bias, plus what underflow can cost."""
+        return self.magnitude(*radii) + self._bias_error(relative, radii[0])
 
     def roundoff(self, terms: int, dtype: torch.dtype) -> float:
         """The relative error of a sum of `terms` products with this layer's weights."""
         return gamma(terms + 6, dtype) + 2 * gamma(self.folded, torch.float64)
 
-    def bias_error(self, relative: float, like: Tensor) -> Tensor | float:
-        """The part of the output's rounding error that does not depend on the input."""
-        if self.bias_size is None:
+    def _bias_error(self, relative: float, like: Tensor) -> Tensor | float:
+        if (size := self.bias_size) is None:
             return floor(like.dtype)
-        size = self.bias_size
-        with torch.no_grad():
-            return size.derive(
-                relative, like, lambda: size.magnitude(like) * relative + floor(like.dtype)
-            )
+        return size.derive(
+            relative, like, lambda: size.magnitude(like).detach() * relative + floor(like.dtype)
+        )
 
 
 class Weighted(Affine):
@@ -125,7 +125,8 @@ class Weighted(Affine):
         self.weight = Constant(weight)
 
     @abstractmethod
-    def product(self, x: Tensor, weight: Tensor) -> Tensor: ...
+    def product(self, x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
+        """The layer with these weights. `shift` has one number for each of their rows."""
 
     def linear(self, *inputs: Tensor) -> Tensor:
         return self.product(inputs[0], self.weight.like(inputs[0]))
@@ -133,8 +134,21 @@ class Weighted(Affine):
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self.product(radii[0], self.weight.magnitude(radii[0]))
 
-    def shifted(self, y: Tensor, shift: Tensor | float) -> Tensor:
-        return y.add_(shift)
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        if self.bias is None:
+            return self.linear(x)
+        return self._shifted(x, self.weight.like(x), self.bias.like(x))
+
+    def error(self, relative: float, *radii: Tensor) -> Tensor:
+        (r,) = radii
+        return self._shifted(r, self.weight.magnitude(r), self._bias_error(relative, r))
+
+    def _shifted(self, x: Tensor, weight: Tensor, shift: Tensor | float) -> Tensor:
+        """Inside the kernel where it can be, which saves a pass over the result."""
+        if isinstance(shift, Tensor) and shift.ndim == 1 and shift.shape == weight.shape[:1]:
+            return self.product(x, weight, shift)
+        return self.product(x, weight).add_(shift)
 
 
 class Dense(Weighted):
@@ -148,11 +162,32 @@ class Dense(Weighted):
     def fan_out(self) -> int:  # type: ignore[override]
         return self.weight.value.shape[0]
 
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(x, weight)
+    def product(self, x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
+        if not _is_large(x, weight):
+            return F.linear(x, weight, shift)
+        y = _convolved(x, weight)
+        return y if shift is None else y.add_(shift)
 
     def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return (rows @ self.weight.like(rows),)
+        weight = self.weight.like(rows)
+        if not _is_large(rows, weight) or weight.requires_grad:
+            return (rows @ weight,)
+        return (_convolved(rows, self.weight.derive("turned", rows, weight.T.contiguous)),)
+
+
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    size, suits = weight.numel(), x.ndim == 2 and x.dtype == torch.float32 and x.is_cpu
+    return suits and size >= _LARGE_MATRIX and size * len(x) >= _LARGE_PRODUCT
+
+
+def _convolved(x: Tensor, weight: Tensor) -> Tensor:
+    """x W^T as a 1 x 1 convolution, which on some processors is twice as fast as a matrix product.
+
+    A library repacks the kernel at each call, so the batch plays the kernel, and W the image.
+    """
+    return F.conv2d(weight[None, None].permute(0, 3, 1, 2), x[..., None, None])[
+        0, :, 0
+    ].contiguous()
 
 
 class Scale(Weighted):
@@ -160,8 +195,8 @@ class Scale(Weighted):
 
     terms = fan_out = 1
 
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        return x * weight
+    def product(self, x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
+        return x * weight if shift is None else torch.addcmul(shift, x, weight)
 
     def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
         return (self.linear(rows),)

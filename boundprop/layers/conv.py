@@ -10,6 +10,8 @@ from boundprop.layers.affine import Weighted
 
 _SMALL_MATRIX = 2**17  # entries
 _FEW_CHANNELS = 16
+# In float64, torch copies out every window of a batch first. This many entries stay in cache.
+_UNFOLDED = 2**19
 
 
 class Conv(Weighted):
@@ -38,14 +40,20 @@ class Conv(Weighted):
         self._channels = weight.shape[1] * groups
         self.terms = math.prod(weight.shape[1:])
         self.fan_out = weight.shape[0] // groups * math.prod(weight.shape[2:])
+        unfolded = self.terms * groups * math.prod(size) // math.prod(stride)
+        self._unfolded_batch = max(_UNFOLDED // max(unfolded, 1), 4)
 
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+    def product(self, x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
+        if x.dtype == torch.float64 and x.is_cpu and len(x) > 1.5 * self._unfolded_batch:
+            return torch.cat(
+                [self.product(y, weight, shift) for y in x.split(self._unfolded_batch)]
+            )
         top, left, bottom, right = self.padding
         if (top, left) != (bottom, right):
             x, top, left = F.pad(x, (0, 0, left, right, top, bottom)), 0, 0
         # Only its strides tell torch that a map of one channel is channels-last.
         maps = (x if self._channels > 1 else x.reshape(-1).view(x.shape)).permute(0, 3, 1, 2)
-        maps = F.conv2d(maps, weight, None, self.stride, (top, left), self.dilation, self.groups)
+        maps = F.conv2d(maps, weight, shift, self.stride, (top, left), self.dilation, self.groups)
         return maps.permute(0, 2, 3, 1).contiguous()
 
     def field(self, h: int, w: int) -> tuple[int, int]:

@@ -38,11 +38,7 @@ class Evidence:
         """B. The best row of the worst open clause."""
         lower = self.by_clause(self.bound.lower)
         best, row = lower.max(2)
-        skipped = self.bound.skipped
-        tried = (
-            self.parents.open if skipped is None else self.parents.open & ~skipped[self.position]
-        )
-        clause = best.masked_fill(~tried, torch.inf).argmin(1, keepdim=True)
+        clause = best.masked_fill(~self.parents.open, torch.inf).argmin(1, keepdim=True)
         return (clause * lower.shape[2] + row.gather(1, clause))[:, 0]
 
     @cached_property

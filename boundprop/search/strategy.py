@@ -36,8 +36,7 @@ class Branch:
 
 
 def plan(graph: Graph, domain: Domain | None, branch: Branch | None) -> list[Stage]:
-    pipeline = graph.pipeline
-    narrow = sum(step.region.size for step in pipeline.steps if step.narrow)
+    pipeline, narrow = graph.pipeline, graph.pipeline.carried
     splits = ParameterSplits(pipeline) if branch and narrow else None
     if isinstance(domain, Crown) and branch and not narrow:
         return [Stage(Rooting(**vars(domain))), Stage(Multipliers(), NeuronSplits())]

@@ -15,7 +15,10 @@ from boundprop.specs.perturbation import Relaxation, Step
 
 
 class Pipeline:
-    """Steps bound to N images. Their parameters lie end to end, in list order."""
+    """Steps bound to N images. Their parameters lie end to end, in list order.
+
+    `carried` counts those of the narrow steps.
+    """
 
     def __init__(
         self, images: Tensor, steps: Sequence[Step], clip: tuple[float, float] | None
@@ -23,6 +26,7 @@ class Pipeline:
         self.images, self.steps = images, tuple(steps)
         self.clips = [None if clip is None or step.keeps_range else Clamp(*clip) for step in steps]
         self.region = Product([step.region for step in steps])
+        self.carried = sum(step.region.size for step in steps if step.narrow)
 
     def apply(self, parameters: Tensor, index: Tensor) -> Tensor:
         """The images that B x P parameters make of the inputs `index`, in the parameters' dtype."""

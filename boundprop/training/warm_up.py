@@ -82,9 +82,9 @@ def balance(sweep: Sweep) -> Tensor:
 
 def _ranges(sweep: Sweep, kind: type) -> Iterator[Ends]:
     """The bounds before each activation of that kind in the network itself."""
-    for k, ends in sweep.ranges.items():
+    for k in sweep.graph.activations:
         if k > sweep.graph.entry and isinstance(sweep.graph.nodes[k].layer, kind):
-            yield ends
+            yield sweep.ranges[k]
 
 
 def _shortfall(ratio: Tensor) -> Tensor:

@@ -162,7 +162,7 @@ class Setting:
     def check_layers(self, name, graph, sweep):
         for k, node in enumerate(self.network.nodes):
             claims = [(sweep.everything[graph.entry + k], k)] if sweep.everything else []
-            if k and graph.entry + k in sweep.ranges:
+            if k and graph.entry + k in graph.activations:
                 claims.append((sweep.ranges[graph.entry + k], node.inputs[0]))
             for (lower, upper), i in claims:
                 require_below(f"{name}, below node {i}", lower, self.values[i].amin(1))

@@ -105,9 +105,9 @@ BUGS = {
         "mapped(layer.linear, tapers)",
     ),
     "a kernel's sum drops its last entries": (
-        "fusion/kernel.py",
-        '"0.0"\n            for lanes in _LANES, 1:',
-        '"0.0"\n            for lanes in [_LANES]:',
+        "fusion/source.py",
+        '"0.0"\n            for lanes in self.lanes, 1:',
+        '"0.0"\n            for lanes in [self.lanes]:',
     ),
     "a gap between a box's pieces": (
         "search/parameters.py",

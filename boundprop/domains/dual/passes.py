@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from boundprop.domains.sweep import Lines, Sweep
-from boundprop.layers import Activation, Affine, Weighted
+from boundprop.layers import Activation, Affine
 
-# A pass's cost for each entry of a node, beside its products, in multiply-adds of a large matrix.
-_ENTRY_COST = 100
 # The most entries in the matrices of a condensed core, and in the rows that build them.
 _MOST_ENTRIES, _BUILDING_ENTRIES = 2**21, 2**21
 
@@ -92,9 +90,7 @@ class ThroughGraph(Passes):
             if k in needed and k not in self.starts:
                 needed.update(graph.nodes[k].inputs)
         self.order = sorted(needed)
-        products = [node for node in graph.nodes if isinstance(node.layer, Weighted)]
-        self.cost = sum(node.size * getattr(node.layer, "terms", 0) for node in products)
-        self.cost += _ENTRY_COST * sum(graph.nodes[k].size for k in self.order)
+        self.cost = sum(map(graph.cost, self.order))
 
     def backward(self, count: int, rows: Tensor | None, depth: int, cross: Crossing) -> Tensor:
         nodes, coefficients = self.graph.nodes, self.radius.new_zeros(count, self.radius.shape[1])

@@ -64,7 +64,7 @@ def _noisy(network: Network, inputs: Tensor, generator: torch.Generator) -> Tens
         given = [values[i] for i in node.inputs]
         y = node.layer(*given)
         if isinstance(node.layer, Affine):
-            size = node.layer.magnitude(*(x.abs() for x in given)) + node.layer.bias_error(1, y)
+            size = node.layer.error(1, *(x.abs() for x in given))
         else:
             size = y.abs() + given[0].abs() + 1
         overflows |= (size > info.max).flatten(1).any(1)

@@ -31,7 +31,7 @@ class Sources:
 
     Attributes:
         centre: 2 x B x N, in float64.
-        slopes: P x 2 x B x N.
+        slopes: 2 x B x P x N.
         error: 2 x B x N. It has room for rounding `reach`, and the centre's offset from a node.
         radius: B x P. A bound on |d|.
     """
@@ -42,14 +42,9 @@ class Sources:
     radius: Tensor
 
     @cached_property
-    def moves(self) -> Tensor:
-        """How far each parameter can move the source, with its sign: P x 2 x B x N."""
-        return self.slopes * self.radius.T[:, None, :, None]
-
-    @cached_property
     def reach(self) -> Tensor:
         """A bound on the distance from the centre along each axis: 2 x B x N."""
-        return sum(self.moves.abs(), self.error)
+        return (self.slopes.abs() * self.radius[..., None]).sum(2).add_(self.error)
 
     def ends(self, box: Tensor | slice = ALL, pixel: Tensor | slice = ALL) -> tuple[Tensor, Tensor]:
         """The corners of the box around each source, or around those at some (box, pixel)."""
@@ -63,7 +58,7 @@ class Maps:
 
     Attributes:
         value: 2 x B x 3, in float64.
-        slopes: P x 2 x B x 3.
+        slopes: 2 x B x P x 3.
         error: 2 x B x 3. It has room for the rounding of `Sources`.
         radius: B x P.
     """
@@ -84,11 +79,13 @@ class Maps:
         error = error + gamma(8, value.dtype) * value.abs() + gamma(2 * count + 12, dtype) * swing
         error[:, :2, 2] += gamma(1, dtype)
         error = error * (1 + gamma(24 * count, dtype))
-        return cls(_rows(value), _rows(slopes).to(dtype), _rows(error).to(dtype), radius)
+        return cls(
+            _rows(value), _rows(slopes.transpose(0, 1)).to(dtype), _rows(error).to(dtype), radius
+        )
 
     def __getitem__(self, index: Tensor | slice) -> "Maps":
         return Maps(
-            self.value[:, index], self.slopes[:, :, index], self.error[:, index], self.radius[index]
+            self.value[:, index], self.slopes[:, index], self.error[:, index], self.radius[index]
         )
 
     def of_all(self, grid: Tensor) -> Sources:
@@ -100,14 +97,14 @@ class Maps:
     def of_each(self, points: Tensor) -> Sources:
         """The source of one pixel under each map, for B x 3 pixels and float64 maps."""
         ones = points.new_ones(3, 1)
-        terms = self.value * points, self.slopes * points, self.error * points.abs()
+        terms = self.value * points, self.slopes * points[:, None], self.error * points.abs()
         centre, slopes, error = (term @ ones for term in terms)
         return Sources(centre, slopes, error, self.radius)
 
 
 def _rows(matrices: Tensor) -> Tensor:
-    """... x B x 3 x 3 as ... x 2 x B x 3, without the constant last row."""
-    return matrices[..., :2, :].transpose(-2, -3).contiguous()
+    """... x 3 x 3 as 2 x ... x 3, without the constant last row."""
+    return matrices[..., :2, :].movedim(-2, 0).contiguous()
 
 
 def _product(

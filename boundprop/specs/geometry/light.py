@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from boundprop.enclosure import Enclosure
+from boundprop.fusion import fused
 from boundprop.regions import Hyperbox
 from boundprop.rounding import gamma
 from boundprop.specs import checks
@@ -46,19 +47,19 @@ class Lighting(Step):
     def enclose(
         self, images: Enclosure, parameters: Enclosure, index: Tensor, relaxation: Relaxation
     ) -> Enclosure:
-        centre, rounding = images.centre, gamma(3, images.dtype)
+        centre = images.centre.flatten(1)
+        gain, lift = _pair(parameters.centre, centre)
         by_contrast, by_brightness = _pair(parameters.generators, centre)
-        gain, lift = _pair(parameters.centre.abs(), centre)
-        gain_error, lift_error = _pair(parameters.error, centre)
-        gain_reach = _pair(parameters.deviation, centre)[0]
-
-        generators = images.generators * _pair(parameters.centre, centre)[0][:, None]
-        generators = generators.addcmul_(by_contrast, centre[:, None]).add_(by_brightness)
-        error = (images.error * gain).add_(lift_error + rounding * lift + images.underflow())
-        error.addcmul_(images.size, gain_error + rounding * gain)
-        error.addcmul_(images.deviation, gain_reach + rounding * gain)
-        error = error * (1 + gamma(images.parameters + 10, images.dtype))
-        lit = self.apply(centre, parameters.centre, index)
+        terms = gain[:, None], centre[:, None], by_contrast, by_brightness
+        generators = _generators(images.generators.flatten(2), *terms).unflatten(2, images.shape)
+        error = _error(
+            *(centre, images.error.flatten(1), images.deviation.flatten(1), gain, lift),
+            *_pair(parameters.error, centre),
+            _pair(parameters.deviation, centre)[0],
+            images.underflow().view(-1, 1),
+            1 + gamma(images.parameters + 12, images.dtype),
+        ).view(-1, *images.shape)
+        lit = self.apply(images.centre, parameters.centre, index)
         return Enclosure(lit, generators, error, images.radius)
 
     def neutral(self, index: Tensor) -> Tensor:
@@ -66,6 +67,32 @@ class Lighting(Step):
 
     def describe(self, parameters: Tensor, index: int) -> dict[str, Any]:
         return dict(zip(("contrast", "brightness"), parameters.tolist(), strict=True))
+
+
+@fused
+def _generators(
+    own: Tensor, gain: Tensor, centre: Tensor, by_contrast: Tensor, by_brightness: Tensor
+) -> Tensor:
+    return own * gain + by_contrast * centre + by_brightness
+
+
+@fused
+def _error(
+    centre: Tensor,
+    error: Tensor,
+    deviation: Tensor,
+    gain: Tensor,
+    lift: Tensor,
+    gain_error: Tensor,
+    lift_error: Tensor,
+    gain_reach: Tensor,
+    underflow: Tensor,
+    outward: float,
+) -> Tensor:
+    gain, rounding = gain.abs(), gamma(3, error.dtype)
+    error = error * gain + (lift_error + rounding * lift.abs() + underflow)
+    error = error + centre.abs() * (gain_error + rounding * gain)
+    return (error + deviation * (gain_reach + rounding * gain)) * outward
 
 
 def _pair(values: Tensor, images: Tensor) -> tuple[Tensor, ...]:

@@ -18,7 +18,7 @@ def mean_value_form(images: Tensor, owner: Tensor, sources: Sources) -> Enclosur
     """T x C x 1 values, for T sources in float64, one to a box, that read the images `owner`."""
     middle, (lower, upper) = sources.centre[..., 0], (end[..., 0] for end in sources.ends())
     centre, error = ball(*extremes(images, owner, middle, middle), images.dtype)
-    slopes, count = [], len(sources.slopes)
+    slopes, count = [], sources.radius.shape[1]
     for axis, padding in enumerate(((1, 1, 0, 0), (0, 0, 1, 1))):
         differences = pad(images, padding).diff(dim=3 - axis)  # entry k is the cell that ends at k
         first, last = lower.clone(), upper.clone()
@@ -26,7 +26,7 @@ def mean_value_form(images: Tensor, owner: Tensor, sources: Sources) -> Enclosur
         gradient, spread = ball(*extremes(differences, owner, first, last), images.dtype)
         spread = spread + gamma(4, images.dtype) * gradient.abs()
         error = error + spread * sources.reach[axis] + gradient.abs() * sources.error[axis]
-        slopes.append(gradient * sources.slopes[:, axis])
-    generators = torch.add(*slopes).transpose(0, 1)
+        slopes.append(gradient[:, None] * sources.slopes[axis])
+    generators = torch.add(*slopes)
     error = error * (1 + gamma(count + 10, images.dtype))
     return Enclosure(centre[..., None], generators[..., None], error[..., None], sources.radius)

@@ -25,7 +25,7 @@ from boundprop.specs.pipeline import unused
 # How far, in pixels and either way, one grain of a parameter moves the farthest pixel.
 GRAIN = 0.2
 # Boxes are relaxed this many values at a time, so that the temporaries stay in cache.
-CHUNK = 1 << 16
+CHUNK = 1 << 18
 # The stencils of all the images are kept when the images hold at most this many values.
 MOST_KEPT = 1 << 20
 # An enclosure has one set of generators, so its two planes are parallel.
@@ -65,7 +65,7 @@ class Warp(Step):
     def grain(self) -> Tensor:
         middle = (self.region.lower[:1] + self.region.upper[:1]) / 2
         slopes = self.maps(middle, torch.zeros_like(middle)).of_all(self.grid).slopes
-        return 2 * GRAIN / slopes.abs().flatten(1).amax(1).clamp_min(floor(slopes.dtype))
+        return 2 * GRAIN / slopes.abs().amax((0, 1, 3)).clamp_min(floor(slopes.dtype))
 
     def maps(self, centre: Tensor, radius: Tensor) -> Maps:
         return Maps.over(self.motions, centre.detach(), radius.detach(), self.size)
@@ -122,7 +122,7 @@ class Warp(Step):
         chunks = [slice(k, k + step) for k in range(0, len(owner), step)]
         parts = [relax(stencils, owner[chunk], maps[chunk]) for chunk in chunks]
         fields = zip(*((part.centre, part.generators, part.error) for part in parts), strict=True)
-        middle, slopes, error = (torch.cat(field).contiguous() for field in fields)
+        middle, slopes, error = (torch.cat(field) for field in fields)
         if relaxation == "lp":
             for b, image in enumerate(stencils.images[owner]):
                 family = Warped(self, image, centre[b], radius[b])
