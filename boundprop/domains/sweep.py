@@ -262,7 +262,7 @@ class Sweep:
     def _ranges(
         self, extents: dict[int, Extent], known: dict[int, Ends], take: Callable[[Tensor], Tensor]
     ) -> dict[int, Ends]:
-        """Ranges from those `known`, or else from the extents, which spares the pass storing them."""
+        """Ranges from those `known`, or else from the extents, so the pass need not store them."""
         nodes, outward = self.graph.nodes, slack(self.graph.pipeline.carried, self.dtype)
 
         def make(k: int) -> Ends:

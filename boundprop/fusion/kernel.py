@@ -1,4 +1,4 @@
-"""A loop of machine code, compiled by LLVM, which is Numba's back end, and run on torch's threads."""
+"""A loop of machine code, compiled by LLVM and run on torch's threads."""
 
 import ctypes
 import struct

@@ -32,7 +32,7 @@ class Launch(NamedTuple):
     Attributes:
         targets: The shapes down to which the results are summed.
         buffers: What the kernel writes.
-        finished: Those are the targets. Otherwise they still have to be summed along the first axis.
+        finished: Those are the targets. Otherwise their first axis is still to be summed.
     """
 
     program: Program

@@ -61,11 +61,12 @@ def closed_form(stencils: Stencils, owner: Tensor, sources: Sources) -> tuple[En
 
     The second result lists the (box, pixel) pairs, 2 x T, that can leave their node's four cells.
     """
-    at, reach, error = (x[:, :, None] for x in (sources.centre, sources.reach, sources.error))
-    squares = (x[:, None] for x in _squares(*sources.slopes, sources.radius[..., None]))
+    (x, y), reach, error = (t[:, :, None] for t in (sources.centre, sources.reach, sources.error))
+    along_x, along_y = sources.slopes
+    squares = (total[:, None] for total in _squares(along_x, along_y, sources.radius[..., None]))
     share = 0.5 - gamma(2 * sources.radius.shape[1] + 8, error.dtype)
-    entries = stencils.at(owner, *at)
-    centre, by_x, by_y, error = _plane(*at, *reach, *error, *squares, share, *entries)
+    entries = stencils.at(owner, x, y)
+    centre, by_x, by_y, error = _plane(share, x, y, *reach, *error, *squares, *entries)
     slopes = _chained(by_x[:, None], by_y[:, None], *sources.slopes[:, :, :, None])
     strays = (_overshoot(sources.centre, sources.reach).amax(0) > 0).nonzero().T
     return Enclosure(centre, slopes, error, sources.radius), strays
@@ -101,6 +102,7 @@ def _relaxed(terms: Sequence[Tensor], source: Tensor, reach: Tensor) -> tuple[Te
 
 @fused
 def _plane(
+    share: float,
     x: Tensor,
     y: Tensor,
     reach_x: Tensor,
@@ -109,7 +111,6 @@ def _plane(
     error_y: Tensor,
     signed: Tensor,
     size: Tensor,
-    share: float,
     *entries: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The plane's value, its slopes in u and in v, and its error."""

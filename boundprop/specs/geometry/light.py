@@ -52,9 +52,15 @@ class Lighting(Step):
         by_contrast, by_brightness = _pair(parameters.generators, centre)
         terms = gain[:, None], centre[:, None], by_contrast, by_brightness
         generators = _generators(images.generators.flatten(2), *terms).unflatten(2, images.shape)
+        gain_error, lift_error = _pair(parameters.error, centre)
         error = _error(
-            *(centre, images.error.flatten(1), images.deviation.flatten(1), gain, lift),
-            *_pair(parameters.error, centre),
+            centre,
+            images.error.flatten(1),
+            images.deviation.flatten(1),
+            gain,
+            lift,
+            gain_error,
+            lift_error,
             _pair(parameters.deviation, centre)[0],
             images.underflow().view(-1, 1),
             1 + gamma(images.parameters + 12, images.dtype),
