@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from boundprop.domains import Bound, Boxes, Domain, Graph, Request, in_chunks, named
-from boundprop.errors import SpecError
-from boundprop.heap import retained_heap
+from boundprop.heap import retain_heap
 from boundprop.io.models import Model, trace
 from boundprop.rounding import Precision, gamma, proved, round_down, standard_arithmetic, total
 from boundprop.specs.pipeline import unused
-from boundprop.specs.spec import Spec
+from boundprop.specs.spec import Spec, check_spec
 from boundprop.specs.task import Task
 
 
@@ -61,11 +60,12 @@ def bounds(
         coefficients: Whether to return the final linear lower bound.
         device: Where to work. By default, where the images are.
     """
-    if not isinstance(spec, Spec):
-        raise SpecError(f"spec must be a Spec, not {spec!r}")
+    check_spec(spec)
     chosen = named(domain)
-    with standard_arithmetic(), retained_heap():
-        task = Task(trace(net, spec.images.shape[1:]), spec, device)
+    with standard_arithmetic():
+        network = trace(net, spec.images.shape[1:])
+        retain_heap(network)
+        task = Task(network, spec, device)
         graph, index = Graph(task), torch.arange(len(spec), device=task.device)
         # Forms are used on narrow sets, where the rounding of a float32 centre would show.
         precision = Precision(task.dtype, torch.float64 if chosen.carries else task.dtype)

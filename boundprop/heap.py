@@ -1,4 +1,4 @@
-"""Keeps freed memory in the process while a bound or a search runs.
+"""Keeps freed memory in the process while a model is being worked on.
 
 A bound makes and frees the same large temporaries over and over. glibc hands a freed block at the
 top of its heap back to the system, and touching it again costs a page fault for every 4 kB: up to
@@ -6,8 +6,7 @@ half of a bound's time. One live block above the working set stops that. It is n
 takes address space only, and no allocator setting is changed.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -15,15 +14,12 @@ import torch
 _BLOCK = 2**25 - 2**17
 _BLOCKS = 12
 
+_lid: WeakKeyDictionary[object, torch.Tensor] = WeakKeyDictionary()
 
-def lid() -> torch.Tensor:
-    """Freed memory is kept for as long as the result lives."""
+
+def retain_heap(model: object) -> None:
+    """Keep up to 400 MB of freed memory until `model` is gone, or another model takes over."""
     torch.empty(_BLOCK + 2**16, dtype=torch.uint8, device="cpu")
-    return [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(_BLOCKS)][-1]
-
-
-@contextmanager
-def retained_heap() -> Iterator[None]:
-    held = lid()
-    yield
-    del held
+    blocks = [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(_BLOCKS)]
+    _lid.clear()
+    _lid[model] = blocks[-1]

@@ -80,5 +80,9 @@ class Network:
                 values = {i: value for i, value in values.items() if last_use.get(i) != k}
         return values[len(self.nodes) - 1]
 
+    def final(self, outputs: Tensor) -> Tensor:
+        """The outputs after the softmax that was left off, if one was."""
+        return getattr(outputs, self.softmax)(1) if self.softmax else outputs
+
     def __repr__(self) -> str:
         return f"Network({self.input_shape} -> {self.outputs}, {len(self.nodes) - 1} layers)"

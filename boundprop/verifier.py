@@ -11,13 +11,13 @@ from torch import Tensor
 from boundprop.attacks import PGD, Attack, baseline
 from boundprop.domains import Domain, Graph, named
 from boundprop.errors import SpecError
-from boundprop.heap import retained_heap
+from boundprop.heap import retain_heap
 from boundprop.io.models import Model, load
 from boundprop.results import Guarantee, Results
 from boundprop.rounding import standard_arithmetic
 from boundprop.search import Branch, Falsifier, Ledger, Search, plan
 from boundprop.specs import checks
-from boundprop.specs.spec import Spec
+from boundprop.specs.spec import Spec, check_spec
 from boundprop.specs.task import Task
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def verify(
     hunt = _option("attack", attack, Attack, PGD())
     splits = _option("branch", branch, Branch, Branch())
     survey = splits.survey if splits else 0
-    with standard_arithmetic(), retained_heap(), torch.no_grad():
+    with standard_arithmetic(), torch.no_grad():
         run = _Run(net, spec, timeout, hunt, device, stops=not survey)
         guarantee = spec.property.guarantee if guarantee == "real" else guarantee
         execution = torch.float32 if guarantee == "float32" else None
@@ -90,7 +90,7 @@ def attack(
 ) -> Results:
     """Only attack, by PGD or another `method`. Each input is falsified or unknown."""
     hunt = _option("method", True if method is None else method, Attack, PGD())
-    with standard_arithmetic(), retained_heap(), torch.no_grad():
+    with standard_arithmetic(), torch.no_grad():
         run = _Run(net, spec, timeout, hunt, device, stops=True)
         assert run.falsifier
         for index, goal, _ in run.waves():
@@ -139,11 +139,11 @@ class _Run:
         device: str | torch.device | None,
         stops: bool,
     ) -> None:
-        if not isinstance(spec, Spec):
-            raise SpecError(f"spec must be a Spec, not {spec!r}")
+        check_spec(spec)
         if not isinstance(timeout, float | Real) or not timeout > 0:
             raise SpecError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.task = Task(load(net, spec.images.shape[1:]), spec, device)
+        retain_heap(self.task.network)
         self.ledger = Ledger(self.task, float(timeout))
         self.falsifier = Falsifier(self.task, self.ledger, attack, stops) if attack else None
 

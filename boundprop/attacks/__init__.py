@@ -3,6 +3,6 @@
 from boundprop.attacks.annealing import Annealing
 from boundprop.attacks.attack import Attack, Objective, batches
 from boundprop.attacks.pgd import PGD
-from boundprop.attacks.replay import Baseline, baseline, replay
+from boundprop.attacks.replay import baseline, replay
 
-__all__ = ["PGD", "Annealing", "Attack", "Baseline", "Objective", "baseline", "batches", "replay"]
+__all__ = ["PGD", "Annealing", "Attack", "Objective", "baseline", "batches", "replay"]

@@ -51,9 +51,7 @@ def _baseline(task: Task, index: Tensor) -> Baseline:
     theirs = _run(task, inputs).double()
     unperturbed = theirs if torch.equal(inputs, originals) else _run(task, originals).double()
 
-    ours = network(task.inputs(inputs.double()))
-    if network.softmax:
-        ours = getattr(torch, network.softmax)(ours, 1)
+    ours = network.final(network(task.inputs(inputs.double())))
     stray = (clauses.values(theirs) - clauses.values(ours)).abs().amax((1, 2))
     stray = stray.nan_to_num(torch.inf, torch.inf)
     return Baseline(clauses.margin(unperturbed) <= 0, clauses.margin(theirs), stray)

@@ -16,7 +16,7 @@ from boundprop.specs.properties import Clauses
 # Below this share of short subproblems, copying their records is cheaper than relaxing all.
 _FEW_SHORT = 0.7
 # All later stages of a substitution seldom gain more than this share of what the last one did.
-_PROSPECT = 0.5
+_PROSPECT = 1.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,9 +77,8 @@ def classes(name: str, value: Any) -> Tensor:
     tensor = finite(name, value).detach()
     if tensor.squeeze().ndim > 1:
         raise SpecError(f"{name} must be a list of classes, not of shape {tuple(tensor.shape)}")
-    fractional = tensor[tensor != tensor.round()]
-    if len(fractional):
-        raise SpecError(f"{name} must be whole numbers, not {fractional[0].item():g}")
+    if not tensor.equal(whole := tensor.round()):
+        raise SpecError(f"{name} must be whole numbers, not {tensor[tensor != whole][0].item():g}")
     return tensor.flatten().long()
 
 

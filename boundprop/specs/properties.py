@@ -100,9 +100,9 @@ class _Ranking(Property):
 
 
 def check_classes(name: str, classes: Tensor, outputs: int) -> None:
-    outside = classes[(classes < 0) | (classes >= outputs)]
-    if len(outside):
-        raise SpecError(f"{name} {int(outside[0])} is out of range for {outputs} classes")
+    for end in classes.aminmax() if len(classes) else ():
+        if not 0 <= int(end) < outputs:
+            raise SpecError(f"{name} {int(end)} is out of range for {outputs} classes")
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,7 @@ class Spec:
         self.property = TopK(1) if property is None else property
         if not isinstance(self.property, Property):
             raise SpecError(f"{property!r} is not a property: list the perturbations in brackets")
-        self.queries = self._per_input("queries", range(len(self)) if queries is None else queries)
-        if self.queries.min() != 0 or len(self.queries.unique()) != self.queries.max() + 1:
-            raise SpecError("queries must be numbered from 0, with no gap")
+        self.queries = self._queries(queries)
         self._pipelines: dict[torch.device, Pipeline] = {}
         self.pipeline(self.images.device)
 
@@ -68,12 +66,25 @@ class Spec:
             self._pipelines[device] = Pipeline(images, steps, self.clip)
         return self._pipelines[device]
 
+    def _queries(self, given: Any) -> Tensor:
+        if given is None:
+            return torch.arange(len(self), device=self.images.device)
+        queries = self._per_input("queries", given)
+        if queries.min() != 0 or len(queries.unique()) != queries.max() + 1:
+            raise SpecError("queries must be numbered from 0, with no gap")
+        return queries
+
     def _per_input(self, name: str, values: Any) -> Tensor:
         numbers = checks.classes(name, values).to(self.images.device)
         if len(numbers) != len(self):
             shape = tuple(self.images.shape)
             raise SpecError(f"there are {len(numbers)} {name} for a batch of shape {shape}")
         return numbers
+
+
+def check_spec(spec: object) -> None:
+    if not isinstance(spec, Spec):
+        raise SpecError(f"spec must be a Spec, not {spec!r}")
 
 
 def _checked_images(images: Any, clip: tuple[float, float] | None) -> Tensor:

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from boundprop.errors import ModelError, SpecError
-from boundprop.heap import lid
+from boundprop.heap import retain_heap
 from boundprop.io.models import trace
 from boundprop.io.models.module import BATCH_NORMS, from_module
 from boundprop.network import Network
@@ -27,8 +27,6 @@ from boundprop.specs import checks
 
 # Comparing an import with its model costs more than the import, so it is done once for each model.
 _CHECKED: WeakSet[nn.Module] = WeakSet()
-# A step's memory is freed in the user's loop, so it is retained for as long as the model lives.
-_LIDS: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
 
 
 class Batch:
@@ -40,8 +38,7 @@ class Batch:
         if not 0 <= checks.finite("radius", radius) <= 1:
             raise SpecError(f"radius is a share of the full one, from 0 to 1, not {radius!r}")
         self.model, self.images, self.labels, self.radius = model, images, labels, radius
-        if model not in _LIDS:
-            _LIDS[model] = lid()
+        retain_heap(model)
         self._affine: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
 
     @cached_property

@@ -36,10 +36,10 @@ def check(network: Network) -> None:
         counts = f"{network.outputs} outputs for one, and {theirs.numel()} for {SAMPLES}"
         raise ModelError(f"the model mixes the samples of a batch: it has {counts}")
     close = 32 * torch.finfo(network.dtype).eps * theirs.abs().amax(1, keepdim=True)
-    ours = _final(network, network(inputs.to(torch.promote_types(network.dtype, torch.float32))))
+    ours = network.final(network(inputs.to(torch.promote_types(network.dtype, torch.float32))))
     if ((ours - theirs).abs() <= close).all():
         return
-    ours = _final(network, network(inputs.double()))
+    ours = network.final(network(inputs.double()))
     noisy = torch.stack([_noisy(network, inputs.double(), generator) for _ in range(TRIALS)])
     tolerance = close + 4 * (noisy - ours).abs().amax(0)
     # A comparison with NaN is false, so a run that overflows is let through.
@@ -49,10 +49,6 @@ def check(network: Network) -> None:
             f"{theirs[wrong][0]:.6g}: the model may mix the samples of a batch, keep state, or "
             "use an operation in a way that the importer misreads"
         )
-
-
-def _final(network: Network, logits: Tensor) -> Tensor:
-    return getattr(logits, network.softmax)(1) if network.softmax else logits
 
 
 def _noisy(network: Network, inputs: Tensor, generator: torch.Generator) -> Tensor:
@@ -70,4 +66,4 @@ def _noisy(network: Network, inputs: Tensor, generator: torch.Generator) -> Tens
         overflows |= (size > info.max).flatten(1).any(1)
         noise = torch.randn(y.shape, generator=generator, dtype=y.dtype, device="cpu")
         values.append(y + noise * (2 * info.eps * size + info.tiny))
-    return _final(network, values[-1]).masked_fill(overflows[:, None], math.nan)
+    return network.final(values[-1]).masked_fill(overflows[:, None], math.nan)
