@@ -18,6 +18,7 @@ import boundprop as bp
 from boundprop.cli import main
 from boundprop.io import records
 from boundprop.io.example import FOLDER
+from boundprop.runs.jobs import Job
 
 # Once armed, the model kills the process that runs it, as soon as a result has been written.
 MODEL = """
@@ -44,6 +45,7 @@ def other():
 SPEC = '[[perturbations]]\ntype = "Rotate"\nlo = -{0}\nhi = {0}\n'
 FILES = "spec.toml --network tiny:build --images data.npz"
 VERIFY = f"verify {FILES} --output out.jsonl"
+REPORT = f"report {FILES} --radius-images 0 --spectrum-images 0"
 
 
 def run(command):
@@ -206,6 +208,56 @@ def test_more_effort_redoes_only_the_unknown(case):
     assert statuses() == case.expected()
     written = Path("out.jsonl").read_bytes()
     assert run(f"{VERIFY} --timeout 5") == 1 and Path("out.jsonl").read_bytes() == written
+
+
+@pytest.mark.parametrize("mistake", ["--precision 2", "--timeout 1 --device abacus"])
+def test_a_failed_rerun_loses_nothing(case, mistake):
+    radius = f"radius {FILES} --limit 2 --precision 0.5 --output out.jsonl"
+    run(radius)
+    written = Path("out.jsonl").read_bytes()
+    assert run(f"{radius} {mistake}") == 2 and Path("out.jsonl").read_bytes() == written
+
+
+def test_an_interrupted_rerun_keeps_old_and_new_and_the_last_line_counts(case, monkeypatch):
+    run(f"{VERIFY} --no-branch --no-attack --domain interval")
+    written, work, expected = Path("out.jsonl").read_bytes(), Job.__call__, case.expected()
+
+    def one_chunk(job, samples):
+        if Path("out.jsonl").read_bytes() != written:
+            raise KeyboardInterrupt
+        return work(job, samples)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "__call__", one_chunk)
+        assert run(VERIFY) == 130
+    assert Path("out.jsonl").read_bytes().startswith(written) and len(lines()) > 24
+    run("export out.jsonl --csv out.csv")
+    with open("out.csv", encoding="utf-8-sig") as file:
+        exported = [row["status"] for row in csv.DictReader(file)]
+    assert len(exported) == 24 and exported[:8] == expected[:8] and "unknown" in exported
+    assert run(VERIFY) == 1 and statuses() == expected
+
+
+def unknown(record):
+    return record | {"status": "unknown", "counterexample": None}
+
+
+@pytest.mark.parametrize("again", [f"{VERIFY} --survey 8", f"{REPORT} --results out.jsonl"])
+def test_a_counterexample_outlives_a_rerun_that_misses_it(case, capsys, monkeypatch, again):
+    run(VERIFY)
+    written, work, first = Path("out.jsonl").read_bytes(), Job.__call__, capsys.readouterr().out
+    monkeypatch.setattr(Job, "__call__", lambda *given: list(map(unknown, work(*given))))
+    run(again)
+    assert Path("out.jsonl").read_bytes() == written and first in capsys.readouterr().out
+
+
+def test_unknowns_do_not_crowd_counterexamples_out_of_a_report(case, monkeypatch):
+    last, work = max(n for n, s in enumerate(case.expected()) if s == "falsified"), Job.__call__
+    monkeypatch.setattr("boundprop.runs.dossier.MOST_COUNTEREXAMPLES", 1)
+    monkeypatch.setattr(
+        Job, "__call__", lambda *x: [r if r["index"] == last else unknown(r) for r in work(*x)]
+    )
+    assert run(REPORT) == 0 and Parsed("report.html").tags.count("section") == 1
 
 
 @pytest.mark.parametrize(

@@ -20,5 +20,5 @@ def run(args: argparse.Namespace) -> int:
 
     if args.csv.resolve() == args.results.resolve():
         raise FormatError(f"{args.csv} holds the results: name another file")
-    records.write_csv(list(map(records.row, records.read(args.results))), args.csv)
+    records.write_csv(records.rows(args.results), args.csv)
     return 0

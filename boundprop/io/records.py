@@ -1,4 +1,8 @@
-"""Results as JSON Lines: one record for each input, written as it finishes, and read to resume."""
+"""Results as JSON Lines: one record for each input, written as it finishes, and read to resume.
+
+A better record is appended, and the last one for an input counts. So nothing is lost before its
+replacement is written.
+"""
 
 import csv
 import json
@@ -61,25 +65,31 @@ def _checked(record: Any, where: str) -> Record:
     raise FormatError(f"{where} is not a result of boundprop")
 
 
+def rows(path: Path) -> list[dict[str, Any]]:
+    """The row of each input's last record."""
+    return list({record["index"]: row(record) for record in read(path)}.values())
+
+
 @contextmanager
 def appending(
-    path: Path, keep: Callable[[Record], bool]
+    path: Path, check: Callable[[Record], object]
 ) -> Iterator[Callable[[list[Record]], None]]:
-    """A function that adds records to a file, of whose earlier records `keep` has chosen.
+    """A function that adds records to a file, whose earlier records must all pass `check`.
 
-    If `keep` raises, the file is left as it was.
+    If `check` raises, the file is left as it was. Otherwise it has one record for each input as the
+    block starts, and again if the block ends well.
     """
     with ExitStack() as stack:
         if path.is_file() or not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path = path.resolve()
             stack.enter_context(_locked(path))
+        indices: list[int] = []
         if path.is_file():
-            dropped = {n for n, record in enumerate(read(path)) if not keep(record)}
-            if dropped or not _ends_a_line(path):
-                kept = (record for n, record in enumerate(read(path)) if n not in dropped)
-                replace_file(path, map(line, kept))
-        file = stack.enter_context(path.open("ab", buffering=0))
+            for record in read(path):
+                check(record)
+                indices.append(record["index"])
+            indices = _compacted(path, indices)
 
         def append(records: list[Record]) -> None:
             data = memoryview(b"".join(map(line, records)))
@@ -91,8 +101,20 @@ def appending(
                     f"cannot write {path}: {error.strerror}. The results so far are kept, "
                     "and the same command resumes"
                 ) from error
+            indices.extend(record["index"] for record in records)
 
-        yield append
+        with path.open("ab", buffering=0) as file:
+            yield append
+        if path.is_file():
+            _compacted(path, indices)
+
+
+def _compacted(path: Path, indices: list[int]) -> list[int]:
+    """Drop replaced records and a torn line. The lists hold each record's index, in file order."""
+    kept = set({index: n for n, index in enumerate(indices)}.values())
+    if len(kept) < len(indices) or not _ends_a_line(path):
+        replace_file(path, (line(record) for n, record in enumerate(read(path)) if n in kept))
+    return [indices[n] for n in sorted(kept)]
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class Dossier:
         def seen(record: Record) -> None:
             nonlocal shown
             wanted = not record["misclassified"] and shown < MOST_COUNTEREXAMPLES
-            shown += wanted and record["status"] != "verified"
+            shown += wanted and record["counterexample"] is not None
             kept = record if wanted else record | {"counterexample": None, "ranges": None}
             found[record["index"]] = result_of(kept), record["name"], record["label"]
 

@@ -13,6 +13,7 @@ from boundprop.errors import FormatError
 from boundprop.io import records
 from boundprop.io.images import Sample
 from boundprop.io.records import Record
+from boundprop.results import Status
 from boundprop.runs.jobs import Job
 from boundprop.runs.study import Study
 
@@ -88,7 +89,8 @@ def execute(
 ) -> None:
     """Give `seen` each image's record, whether it is new or was kept from an earlier run.
 
-    A record that other options might improve is kept only if the same effort went into it.
+    A record that other options might improve is done again, unless the same effort went into it.
+    A falsified record gives way only to another.
     """
     run = {
         "command": job.command,
@@ -103,7 +105,7 @@ def execute(
     pending = set(range(study.count) if chosen is None else chosen)
     digests = {study.count: run["data"]}
 
-    def keep(record: Record) -> bool:
+    def check(record: Record) -> None:
         then = record["run"]
         if isinstance(count := then.get("count"), int) and 0 < count < study.count:
             digests[count] = digests.get(count) or study.data_digest(count)
@@ -112,21 +114,30 @@ def execute(
                 raise FormatError(
                     f"{output} holds results for {change}: name another file, or delete it"
                 )
-        if job.may_improve(record) and then.get("effort") != run["effort"]:
-            return False
-        if record["index"] in pending:
-            pending.remove(record["index"])
-            seen(record)
-        return True
+
+    def stored(indices: set[int]) -> Iterator[Record]:
+        if indices and output is not None and output.is_file():
+            yield from (record for record in records.read(output) if record["index"] in indices)
 
     with ExitStack() as stack:
-        append = None if output is None else stack.enter_context(records.appending(output, keep))
+        append = None if output is None else stack.enter_context(records.appending(output, check))
+        falsified: set[int] = set()
+        for record in stored(pending):
+            if not job.may_improve(record) or record["run"].get("effort") == run["effort"]:
+                pending.remove(record["index"])
+                seen(record)
+            elif record["status"] == Status.FALSIFIED:
+                falsified.add(record["index"])
+
         pace = _Pace.of(job, study)
         chunks = pace.chunks(study.samples(pending), len(pending), pool.workers)
         for found in pool.map(job, chunks):
-            found = [record | {"run": run} for record in found]
+            pace.learn(found)
+            falsified -= {x["index"] for x in found if x["status"] == Status.FALSIFIED}
+            found = [record | {"run": run} for record in found if record["index"] not in falsified]
             if append is not None:
                 append(found)
-            pace.learn(found)
             for record in found:
                 seen(record)
+        for record in stored(falsified):
+            seen(record)
