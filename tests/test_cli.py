@@ -1,6 +1,7 @@
 """The command line, from a user's files to verdicts, resumed runs and reports."""
 
 import csv
+import importlib
 import json
 import signal
 import subprocess
@@ -280,6 +281,70 @@ def test_resume_refuses_other_inputs(case, capsys, old, new, message):
     written = Path("out.jsonl").read_bytes()
     assert run(VERIFY.replace(old, new)) == 2 and message in capsys.readouterr().err
     assert Path("out.jsonl").read_bytes() == written
+
+
+ACTIVATION = """
+import boundprop as bp, tiny, torch
+
+class Bent(torch.nn.Module, bp.PiecewiseLinear):
+    breakpoints = (0.0,)
+    steepness = 1.0
+
+    def forward(self, z):
+        return z.clamp_min(0) + 0.25 * z.clamp_max(0)
+
+model = tiny.build()
+model[1] = Bent()
+"""
+
+
+@pytest.mark.parametrize("old, new", [("0.25", "0.5"), ("(0.0,)", "(0.0, 1.0)"), ("1.0", "2.0")])
+def test_resume_refuses_an_edited_activation(case, capsys, old, new):
+    def verify(source):
+        name = f"bent{abs(hash(source))}"
+        Path(f"{name}.py").write_text(source)
+        importlib.invalidate_caches()
+        return run(VERIFY.replace("tiny:build", f"{name}:model") + " --limit 1")
+
+    assert verify(ACTIVATION) != 2
+    written = Path("out.jsonl").read_bytes()
+    assert verify(f"{ACTIVATION}# a comment") != 2
+    assert verify(ACTIVATION.replace(old, new)) == 2 and "another model" in capsys.readouterr().err
+    assert Path("out.jsonl").read_bytes() == written
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [("real", "float32"), (">= Y[0]", "> Y[0]"), (">= X[0]", "> X[0]"), ("Y[0] X[0]", "Y[0] X[1]")],
+)
+def test_resume_refuses_another_query(case, capsys, old, new):
+    Path("line.py").write_text("import torch\nmodel = torch.nn.Linear(2, 1)")
+    query = (
+        "(vnnlib-version <2.0>)"
+        "(declare-network N (declare-input X real [2]) (declare-output Y real [1]))"
+        "(assert (and (>= X[0] 8) (<= X[0] 9) (>= X[1] 8) (<= X[1] 9) (>= Y[0] X[0])))"
+    )
+    command = "verify p.vnnlib --network line:model --output out.jsonl"
+    Path("p.vnnlib").write_text(query)
+    assert run(command) != 2
+    written = Path("out.jsonl").read_bytes()
+    Path("p.vnnlib").write_text(query.replace(old, new))
+    assert run(command) == 2 and "another specification" in capsys.readouterr().err
+    assert Path("out.jsonl").read_bytes() == written
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_target_that_is_some_images_class_stops_the_run_at_its_start(case, capsys, labelled):
+    Path("mean.py").write_text(
+        "from torch import nn\nmodel = nn.Sequential(nn.AvgPool2d(8), nn.Flatten())"
+    )
+    labels = 2 * (np.arange(24) == 20)
+    np.savez("data.npz", images=np.eye(3)[labels, :, None, None] * np.ones((8, 8)), labels=labels)
+    if not labelled:
+        np.savez("data.npz", images=np.load("data.npz")["images"])
+    Path("spec.toml").write_text(SPEC.format(8) + '[property]\ntype = "Target"\ntarget = 2')
+    assert run(VERIFY.replace("tiny:build", "mean:model")) == 2
+    assert "[20] is of class 2" in capsys.readouterr().err and not Path("out.jsonl").exists()
 
 
 def test_two_runs_cannot_share_a_file(case, capsys):

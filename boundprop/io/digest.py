@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from boundprop.layers import Activation
 from boundprop.network import Network
+
+_DECLARED = ("breakpoints", "steepness", "knots", "increasing", "roundings", "cancelling")
 
 
 def network_digest(network: Network) -> str:
@@ -46,5 +50,15 @@ def _parts(value: object) -> Iterator[bytes]:
         }
         state = dict(value.state_dict()) if isinstance(value, nn.Module) else {}
         yield from _parts([kind.__name__, public | state])
+        if isinstance(value, Activation) and not kind.__module__.startswith("boundprop."):
+            yield from _parts(_behaviour(value, state))
     else:
         yield repr(value).encode()
+
+
+def _behaviour(activation: Activation, state: dict[str, Tensor]) -> list[object]:
+    """A user's class can change under one name, so take what it declares and what it computes."""
+    device = next((tensor.device for tensor in state.values()), "cpu")
+    steps = torch.arange(-2048, 2049, dtype=torch.float64, device=device) / 512
+    grid = steps + steps * steps * steps * steps * steps  # dense near 0, and out to 1,028
+    return [*(getattr(activation, name, None) for name in _DECLARED), activation(grid)]

@@ -14,9 +14,11 @@ from boundprop.io.digest import digest, network_digest
 from boundprop.io.images import Images, Sample, stacked
 from boundprop.io.models.normalise import normalised
 from boundprop.io.spec_file import SpecFile
+from boundprop.io.vnnlib import Query
 from boundprop.network import Network
 from boundprop.specs import checks
 from boundprop.specs.pixel import Linf
+from boundprop.specs.properties import Target
 from boundprop.specs.spec import Spec
 from boundprop.specs.task import Task
 
@@ -66,8 +68,9 @@ class Study:
         self.network_digest = network_digest(network)
         self._digests = bytearray()
         if isinstance(spec, Spec):
-            task = Task(network, spec, None)
-            self.count, self.labelled, self.spec_digest = 1, True, digest(task.clauses)
+            assert isinstance(spec.property, Query)
+            task, self.count, self.labelled = Task(network, spec, None), 1, True
+            self.spec_digest = digest([task.clauses, spec.property.particulars()])
             self._digests += bytes.fromhex(
                 digest([task.pipeline.region.lower, task.pipeline.region.upper])
             )
@@ -81,12 +84,20 @@ class Study:
             )
         for sample in self.samples():
             _check(sample, spec, network.outputs)
+            self._check_target(sample)
             hashed = hashlib.sha256(f"{sample.label} {sample.pixels.shape}".encode())
             hashed.update(sample.pixels.astype("<f8").tobytes())
             self._digests += hashed.digest()
         self.count, self.labelled = sample.position + 1, sample.label is not None
         self.spec_digest = digest(replace(spec, description=""))
         Task(network, self.subject.on([sample]), None)
+
+    def _check_target(self, sample: Sample) -> None:
+        if isinstance(wanted := self.subject.spec.property, Target):
+            label = self.subject.on([sample]).labels if sample.label is None else sample.label
+            target = checks.classes("target", wanted.target).tolist()
+            if target == checks.classes("label", label).tolist():
+                raise SpecError(f"{sample.name} is of class {target[0]}, which is the target")
 
     def samples(self, chosen: Collection[int] | None = None) -> Iterator[Sample]:
         if self.images is None:

@@ -94,6 +94,11 @@ class Query(Property):
         outputs = map(Decimal.from_float, reversed(output[: self.output.size].tolist()))
         return self.formula.holds([*self.boxes.member(index, input), *outputs])
 
+    def particulars(self) -> list[object]:
+        """What tells apart queries with the same clauses over the same outer boxes."""
+        strict = np.array([row.strict for cases in self.cases for case in cases for row in case])
+        return [self.input.element, self.output.element, strict, self.boxes.inner, self._columns]
+
     def assignment(self, input: Tensor, output: Tensor) -> tuple[list[Exact], list[Exact]]:
         """The exact inputs and outputs with which a counterexample satisfies the formula."""
         around = self.boxes.around(input)
