@@ -69,6 +69,22 @@ def test_a_list_of_radii_runs_along_the_channels(read):
     assert upper[:, :, 0, 0].tolist() == [[0.5, 0.75, 0.625]] * 3
 
 
+@pytest.mark.parametrize("shape", [(2,), (4,), (5,), (3, 3), (5, 5, 5), (5, 2, 3)])
+def test_the_channels_are_the_first_axis_of_any_input(tmp_path, shape):
+    eps, images = torch.arange(shape[0]) / 16, torch.zeros(shape[0], *shape)
+    (path := tmp_path / "spec.toml").write_text(TABLE + f'type = "Linf"\neps = {eps.tolist()}')
+    upper = bp.read_spec(path, images, None).pipeline(images.device).region.upper
+    assert (upper.view(images.shape).movedim(1, -1) == eps).all()
+    with pytest.raises(bp.SpecError, match="values for 7 channels"):
+        bp.read_spec(path, torch.zeros(shape[0], 7, shape[0]), None)
+
+
+@pytest.mark.parametrize("formula", [[[1, 2]], [[([1], 0, 0)]], [1], 1, torch.ones(2, 2, 2)])
+def test_a_linear_property_takes_only_pairs(formula):
+    with pytest.raises(bp.SpecError, match="pairs"):
+        bp.Linear(formula)
+
+
 def test_each_image_meets_its_own_partner_in_any_chunk():
     others = torch.rand(3, 3, 16, 16)
     file = spec_file.SpecFile((bp.AmplitudeMix(others, bp.lowpass(2)),))

@@ -10,6 +10,7 @@ from boundprop.cli import options
 from boundprop.errors import FormatError, ModelError
 
 if TYPE_CHECKING:
+    from boundprop.io.spec_file import SpecFile
     from boundprop.training import Loss
 
 LOSSES = ("standard", "augmented", "adversarial", "certified")
@@ -61,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from boundprop.cli.session import image_reader, writable
+    from boundprop.io import spec_file
     from boundprop.io.images import stacked
     from boundprop.runs.models import open_model
     from boundprop.specs.task import usable
@@ -69,7 +71,10 @@ def run(args: argparse.Namespace) -> int:
 
     check_format(args.output)
     writable(args.output, args.checkpoint, args.images)
-    loss, schedule, device = _loss(args), Schedule(*args.schedule or ()), usable(args.device)
+    spec, outer = spec_file.read(args.spec), args.augment and spec_file.read(args.augment)
+    if spec.property != bp.TopK(1):
+        raise FormatError(f"{args.spec} states a property, but training is for the label's class")
+    schedule, device = Schedule(*args.schedule or ()), usable(args.device)
     torch.manual_seed(args.seed)
     model = open_model(args.network)
     if isinstance(model, Path):
@@ -78,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
     if labels is None:
         raise FormatError(f"{args.images} has no labels: name them with --labels")
 
+    shape = images.shape[1:]
+    loss = _loss(args, spec.fitted(shape), outer and outer.fitted(shape))
     rates = {"batch_size": args.batch_size, "learning_rate": args.learning_rate}
     fit(
         (initialise(model) if args.initialise else model).to(device),
@@ -91,19 +98,15 @@ def run(args: argparse.Namespace) -> int:
         progress=not args.quiet,
         **{name: value for name, value in rates.items() if value is not None},
     )
-    export(model, args.output, images.shape[1:])
+    export(model, args.output, shape)
     print(f"Trained on {len(images):,} images, and wrote {args.output}")
     return 0
 
 
-def _loss(args: argparse.Namespace) -> "Loss":
-    from boundprop.io import spec_file
+def _loss(args: argparse.Namespace, spec: "SpecFile", outer: "SpecFile | None") -> "Loss":
     from boundprop.training import Adversarial, Augmented, Certified, Standard
     from boundprop.training.losses import Sum
 
-    spec = spec_file.read(args.spec)
-    if spec.property not in (None, bp.TopK(1)):
-        raise FormatError(f"{args.spec} states a property, but training is for the label's class")
     domain = bp.Crown(inner) if (inner := DOMAINS[args.domain]) else "interval"
     small = {"share": args.share, "around": args.around, "warm_up": args.warm_up}
     losses = {
@@ -113,7 +116,4 @@ def _loss(args: argparse.Namespace) -> "Loss":
         "certified": Certified(spec.perturbations, domain, clip=spec.clip, **small),
     }
     loss = Sum(tuple((weight, losses[name]) for name, weight in args.loss or [("certified", 1.0)]))
-    if args.augment is None:
-        return loss
-    outer = spec_file.read(args.augment)
-    return Augmented(outer.perturbations, loss, clip=outer.clip)
+    return loss if outer is None else Augmented(outer.perturbations, loss, clip=outer.clip)

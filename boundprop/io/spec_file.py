@@ -16,7 +16,7 @@ import operator
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,9 +73,14 @@ class SpecFile:
     clip: tuple[float, float] | None = (0.0, 1.0)
     description: str = ""
 
+    def fitted(self, shape: Sequence[int]) -> "SpecFile":
+        """For images of this shape. A file cannot count them, so a list runs along the channels."""
+        listed = tuple(_fitted(part, shape) for part in self.perturbations)
+        return dataclasses.replace(self, perturbations=listed)
+
     def on(self, images: Any, labels: Any, positions: list[int] | None = None) -> Spec:
         """The specification for some images, which have these `positions` in their data set."""
-        listed = list(self.perturbations)
+        listed = list(self.fitted(checks.finite("images", images).shape[1:]).perturbations)
         if listed and isinstance(mix := listed[0], frequency.AmplitudeMix) and len(mix.others) > 1:
             positions = positions or list(range(len(images)))
             if max(positions) >= len(mix.others):
@@ -83,6 +88,18 @@ class SpecFile:
                 raise SpecError(f"image {max(positions)} has no partner among the {count} others")
             listed[0] = dataclasses.replace(mix, others=mix.others[positions])
         return Spec(images, labels, listed, self.property, clip=self.clip)
+
+
+def _fitted(part: Perturbation, shape: Sequence[int]) -> Perturbation:
+    if not isinstance(part, pixel.Linf | balls.L1 | balls.L2) or not isinstance(part.eps, tuple):
+        return part
+    eps = checks.finite("eps", part.eps)
+    if eps.ndim == 1 and shape and len(eps) not in (1, shape[0]):
+        raise SpecError(f"eps has {len(eps)} values for {shape[0]} channels")
+    channels = eps.ndim == 1 and len(shape) > 1
+    return dataclasses.replace(
+        part, eps=eps.view(-1, *[1] * (len(shape) - 1)) if channels else eps[None]
+    )
 
 
 def read_spec(path: str | os.PathLike[str], images: Any, labels: Any) -> Spec:
@@ -140,22 +157,7 @@ def _object(table: Any, kinds: dict[str, Any], folder: Path) -> Any:
             given[key] = read_images(folder / str(given[key]))[0]
         elif key in given and field.type is not str:
             given[key] = _value(given[key])
-    if name in ("Linf", "L1", "L2") and isinstance(given["eps"], tuple):
-        # A file cannot know how many images a batch holds, so its list runs along the channels.
-        eps = checks.finite("eps", given["eps"])
-        given["eps"] = eps.view(-1, 1, 1) if eps.ndim == 1 and len(eps) <= 4 else eps[None]
-    if name == "Linear":
-        _check_formula(given["formula"])
     return kinds[name](**given)
-
-
-def _check_formula(formula: Any) -> None:
-    try:
-        pairs = all(len(row) == 2 for clause in formula for row in clause)
-    except TypeError:
-        pairs = False
-    if not pairs or not isinstance(formula, tuple):
-        raise SpecError("formula lists clauses, and a clause lists pairs [weights, bias]")
 
 
 def _value(value: Any) -> Any:

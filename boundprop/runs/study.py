@@ -89,7 +89,7 @@ class Study:
             hashed.update(sample.pixels.astype("<f8").tobytes())
             self._digests += hashed.digest()
         self.count, self.labelled = sample.position + 1, sample.label is not None
-        self.spec_digest = digest(replace(spec, description=""))
+        self.spec_digest = digest(replace(spec.fitted(images.shape), description=""))
         Task(network, self.subject.on([sample]), None)
 
     def _check_target(self, sample: Sample) -> None:

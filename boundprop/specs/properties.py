@@ -173,6 +173,12 @@ class Linear(Property):
     formula: Sequence[Sequence[tuple[Any, float]]]
 
     def __post_init__(self) -> None:
+        try:
+            pairs = all(len(row) == 2 for clause in self.formula for row in clause)
+        except TypeError:
+            pairs = False
+        if not pairs or not all(isinstance(x, Sequence) for x in (self.formula, *self.formula)):
+            raise SpecError("formula lists clauses, and a clause lists pairs [weights, bias]")
         if not self.formula or not all(self.formula):
             raise SpecError("a linear property needs at least one row in each of its clauses")
 
