@@ -184,6 +184,13 @@ def test_a_mistake_is_one_line(case, capsys, change, message):
     assert Path("spec.toml").read_text() == SPEC.format(8)
 
 
+def test_a_read_only_folder_is_refused_before_the_work(case, capsys, monkeypatch):
+    # Permissions do not bind root, so the answer is staged.
+    monkeypatch.setattr("os.access", lambda path, mode: Path(path).name != "locked")
+    assert run(f"{VERIFY} --csv locked/out.csv") == 2
+    assert "cannot be written" in capsys.readouterr().err and not Path("out.jsonl").exists()
+
+
 def test_resume_keeps_whole_lines_and_follows_a_higher_limit(case):
     run(f"{VERIFY} --limit 6")
     written = Path("out.jsonl").read_bytes()

@@ -150,7 +150,7 @@ def test_divergence_stops_before_it_reaches_the_weights(data):
         (lambda x, y: (x, y), {"epochs": 0}, "epochs"),
         (lambda x, y: (x, y), {"learning_rate": -1}, "-1"),
         (lambda x, y: (x, y), {"schedule": 0.5}, "0.5"),
-        (lambda x, y: (x, y), {"checkpoint": "no/such/folder/run"}, "cannot be written"),
+        (lambda x, y: (x, y), {"checkpoint": f"{__file__}/run"}, "cannot be written"),
     ],
 )
 def test_mistakes_are_named(model, data, change, options, message):

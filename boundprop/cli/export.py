@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from boundprop.errors import FormatError
+from boundprop.io.atomic import writable
 
 
 def register(commands: Any) -> None:
@@ -18,7 +18,6 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from boundprop.io import records
 
-    if args.csv.resolve() == args.results.resolve():
-        raise FormatError(f"{args.csv} holds the results: name another file")
+    writable(args.csv, args.results)
     records.write_csv(records.rows(args.results), args.csv)
     return 0

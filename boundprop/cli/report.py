@@ -35,13 +35,14 @@ def run(args: argparse.Namespace) -> int:
 
     from boundprop.cli import session
     from boundprop.io import spec_file
+    from boundprop.io.atomic import writable
     from boundprop.reports.page import model_facts
     from boundprop.results import Results
     from boundprop.runs.dossier import Dossier
 
     spec = spec_file.read(args.spec)
     study = session.open_study(args, spec)
-    session.writable(args.output, args.results)
+    writable(args.output, args.results)
     assert study.images is not None
     facts = model_facts(args.network, study.network_digest)
     if args.mean or args.std:

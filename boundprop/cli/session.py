@@ -14,6 +14,7 @@ from tqdm import tqdm
 from boundprop import cli
 from boundprop.errors import FormatError, SpecError
 from boundprop.io import files, records, spec_file
+from boundprop.io.atomic import writable
 from boundprop.io.images import Images
 from boundprop.io.models import load
 from boundprop.io.records import Record
@@ -122,13 +123,6 @@ def run_job(
         records.write_csv(rows, args.csv)
     print(_summary(rows))
     return rows
-
-
-def writable(path: Path, *others: str | Path | None) -> None:
-    """Refuse, before the work, a file that could not or must not be written after it."""
-    if path.is_dir() or any(other and Path(other).resolve() == path.resolve() for other in others):
-        raise FormatError(f"{path} is a folder, or a file that this run uses: name another")
-    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _summary(rows: list[Row]) -> str:

@@ -61,8 +61,9 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from boundprop.cli.session import image_reader, writable
+    from boundprop.cli.session import image_reader
     from boundprop.io import spec_file
+    from boundprop.io.atomic import writable
     from boundprop.io.images import stacked
     from boundprop.runs.models import open_model
     from boundprop.specs.task import usable

@@ -14,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from boundprop.errors import FormatError, SpecError
-from boundprop.io.atomic import replace_file
+from boundprop.io.atomic import replace_file, writable
 from boundprop.training.batch import evaluating
 
 Location = str | os.PathLike[str]
@@ -53,14 +53,6 @@ def export(model: nn.Module, path: Location, input_shape: Sequence[int] | None =
 def check_format(path: Location) -> None:
     if Path(path).suffix not in FORMATS:
         raise SpecError(f"{path}: the name of an exported model ends in {' or '.join(FORMATS)}")
-
-
-def writable(path: Location) -> Path:
-    """Refuse before the training what would fail after it."""
-    path = Path(path)
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise SpecError(f"{path} cannot be written: it must be a file in a writable folder")
-    return path
 
 
 def save_checkpoint(
