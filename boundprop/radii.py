@@ -23,11 +23,8 @@ from boundprop.results import Counterexample, Result, Results, Status
 from boundprop.specs import checks
 from boundprop.specs.frequency import Fourier
 from boundprop.specs.frequency.bands import mask_of
-from boundprop.specs.growth import grown, grows_by_input
-from boundprop.specs.kernels import GaussianBlur
-from boundprop.specs.kernels.gaussian import SIGMAS
-from boundprop.specs.kernels.padding import LARGEST
-from boundprop.specs.spec import Spec
+from boundprop.specs.growth import grown, grows_by_input, with_fixed_kernels
+from boundprop.specs.spec import Spec, check_spec
 
 # Below this factor, the search gives up on a proof.
 SMALLEST = 2**-10
@@ -79,13 +76,12 @@ def certified_radius(
         timeout: Seconds of work for each input at each factor.
         options: As for `verify`.
     """
-    if not isinstance(spec, Spec):
-        raise SpecError(f"spec must be a Spec, not {spec!r}")
+    check_spec(spec)
     if not checks.finite("largest", largest) >= 1:
         raise SpecError(f"largest must be at least 1, not {largest!r}")
     if not 1e-9 <= checks.finite("precision", precision) < 1:
         raise SpecError(f"precision must be at least 1e-9 and below 1, not {precision!r}")
-    network, spec = load(net, spec.images.shape[1:]), _with_fixed_kernels(spec, largest)
+    network, spec = load(net, spec.images.shape[1:]), with_fixed_kernels(spec, largest)
     search = _Bisection(spec, largest, precision)
     prove = partial(verifier.verify, network, timeout=timeout, **options)
     if (hunt := options.get("attack", True)) is False:
@@ -103,19 +99,6 @@ def certified_radius(
     ]
     search.run(attack, _UNBROKEN)
     return search.radii
-
-
-def _with_fixed_kernels(spec: Spec, largest: float) -> Spec:
-    """A blur's kernel widens with its range. One width for all factors keeps the sets nested."""
-    parts = [
-        replace(part, size=min(2 * math.ceil(SIGMAS * part.hi * largest) + 1, LARGEST))
-        if isinstance(part, GaussianBlur) and part.size is None
-        else part
-        for part in spec.perturbations
-    ]
-    return Spec(
-        spec.images, spec.labels, parts, spec.property, clip=spec.clip, queries=spec.queries
-    )
 
 
 class _Bisection:

@@ -30,7 +30,7 @@ from boundprop.regions import Hyperbox
 from boundprop.rounding import Precision, standard_arithmetic
 from boundprop.specs import checks
 from boundprop.specs.linear import affine_form, check_linear
-from boundprop.specs.spec import Spec
+from boundprop.specs.spec import Spec, check_spec
 from boundprop.specs.task import Task
 
 MAX_WIDTH = 2**13
@@ -69,6 +69,7 @@ def minima(
         domain: What bounds each neuron's input. The LP's value depends on it, the MILP's does not.
         timeout: Seconds for each clause of each input.
     """
+    check_spec(spec)
     checks.one_of("method", method, ("milp", "lp"))
     checks.non_negative("timeout", timeout)
     chosen = named(domain)

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import boundprop as bp
+from boundprop.io.vnnlib.export import export_vnnlib
+from boundprop.reference import minima
 
 
 @pytest.fixture
@@ -99,3 +101,15 @@ def test_growth_is_nested_and_keeps_each_inputs_own_set(perturbation):
 def test_a_range_grows_from_its_mildest_point():
     spec = bp.Spec(torch.rand(1, 1, 8, 8), [0], [bp.Rotate(10, 20), bp.Scale(0.75, 1.5)])
     assert bp.grown(spec, 2).perturbations == (bp.Rotate(10, 30), bp.Scale(0.5, 2))
+
+
+def test_whatever_takes_a_specification_refuses_a_bare_perturbation(tmp_path):
+    net, bare = torch.nn.Linear(2, 2).eval(), bp.Linf(0.1)
+    for call in (
+        lambda: bp.certified_radius(net, bare),
+        lambda: minima(net, bare),
+        lambda: export_vnnlib(net, bare, tmp_path / "stem"),
+        lambda: bp.write_report(tmp_path / "page.html", net, bare, []),
+    ):
+        with pytest.raises(bp.SpecError, match="must be a Spec"):
+            call()

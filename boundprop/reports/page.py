@@ -24,7 +24,7 @@ from boundprop.io.models import Model, load
 from boundprop.radii import Radius, Spectrum
 from boundprop.reports import figures
 from boundprop.results import Result, Results, Status
-from boundprop.specs.spec import Spec
+from boundprop.specs.spec import Spec, check_spec
 
 MOST_COUNTEREXAMPLES = 200
 MOST_ROWS = 1000
@@ -172,6 +172,7 @@ def write_report(
         names: One for each image, such as its file's.
         classes: One name for each output.
     """
+    check_spec(spec)
     if len(results) != len(spec) or len(names) not in (0, len(spec)):
         raise SpecError(
             f"there are {len(results)} results and {len(names)} names for {len(spec)} inputs"

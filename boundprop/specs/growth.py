@@ -18,6 +18,8 @@ from boundprop.specs.balls import L1, L2
 from boundprop.specs.frequency import AmplitudeMix, Cosine, Filter, Fourier
 from boundprop.specs.geometry import Light, Rotate, Scale, Shear, Translate
 from boundprop.specs.kernels import GaussianBlur, Kernel
+from boundprop.specs.kernels.gaussian import default_size
+from boundprop.specs.kernels.padding import LARGEST
 from boundprop.specs.perturbation import Perturbation
 from boundprop.specs.pixel import Box, Linf, per_pixel
 from boundprop.specs.properties import Linear, Property, Target, TopK, Within
@@ -55,6 +57,19 @@ def grows_by_input(spec: Spec) -> bool:
     return all(
         isinstance(part, Linf | L1 | L2) or getattr(part, "pixel_eps", None) is not None
         for part in spec.perturbations
+    )
+
+
+def with_fixed_kernels(spec: Spec, largest: float) -> Spec:
+    """A blur's kernel widens with its range. One width for all factors keeps the sets nested."""
+    parts = [
+        replace(part, size=min(default_size(part.hi * largest), LARGEST))
+        if isinstance(part, GaussianBlur) and part.size is None
+        else part
+        for part in spec.perturbations
+    ]
+    return Spec(
+        spec.images, spec.labels, parts, spec.property, clip=spec.clip, queries=spec.queries
     )
 
 

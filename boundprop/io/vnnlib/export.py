@@ -25,7 +25,7 @@ from boundprop.regions import Hyperbox
 from boundprop.specs import checks
 from boundprop.specs.linear import affine_form, check_linear
 from boundprop.specs.pixel import Noise, Pixels
-from boundprop.specs.spec import Spec
+from boundprop.specs.spec import Spec, check_spec
 from boundprop.specs.task import Task
 
 _AROUND = (
@@ -61,6 +61,7 @@ def export_vnnlib(
         spec: A specification with a linear encoder.
         version: Of VNN-LIB: "1.0" or "2.0".
     """
+    check_spec(spec)
     checks.one_of("version", version, ("1.0", "2.0"))
     checks.whole("index", index, 0)
     if not isinstance(model, nn.Module | str | os.PathLike):

@@ -122,6 +122,10 @@ class Blurring(Step):
         return (most - least) / 2
 
 
+def default_size(sigma: float) -> int:
+    return 2 * math.ceil(SIGMAS * sigma) + 1
+
+
 @dataclass(frozen=True)
 class GaussianBlur(Perturbation):
     """Each channel is blurred with one sigma between `lo` and `hi`, in pixels. 0 is no blur.
@@ -148,5 +152,5 @@ class GaussianBlur(Perturbation):
     def bind(self, context: Context) -> Step:
         checks.picture("GaussianBlur", context.images)
         sigma = checks.span("sigma", (self.lo, self.hi))
-        reach = math.ceil(SIGMAS * sigma[1]) if self.size is None else self.size // 2
+        reach = (self.size or default_size(sigma[1])) // 2
         return Blurring(sigma, reach, self.padding, context.images)
