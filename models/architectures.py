@@ -57,11 +57,6 @@ def fashion_medium() -> nn.Module:
     return convolutional(FASHION, [(16, 4, 2), (32, 4, 2)], 100)
 
 
-def cifar_deepg() -> nn.Module:
-    """DeepG's network for CIFAR-10: 45,206 ReLUs."""
-    return convolutional(CIFAR, [(32, 3, 1), (32, 4, 2), (64, 4, 2)], 150)
-
-
 def cifar_deep() -> nn.Module:
     """The deep network of the OVAL benchmark: 6,756 ReLUs."""
     return convolutional(CIFAR, [(8, 4, 2), (8, 3, 1), (8, 3, 1), (8, 4, 2)], 100)

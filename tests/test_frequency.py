@@ -58,7 +58,7 @@ def lowered(perturbation, size):
 
 def max_norm(perturbation, size):
     region, matrix = lowered(perturbation, size)
-    return -region.minimize(matrix[None]).min().item()
+    return -region.minima(matrix[None]).sum(-1).min().item()
 
 
 def two_norm(perturbation, size):
@@ -109,7 +109,7 @@ def test_merging_partners_keeps_the_support_function_that_cvxpy_finds(norm):
     }
     expected = cp.Problem(cp.Minimize(cp.real(pixels @ waves @ c)), constraints[norm]).solve()
     region, matrix = lowered(bp.Fourier(mask, eps, norm=norm), size)
-    found = region.minimize((torch.from_numpy(pixels) @ matrix)[None, None])
+    found = region.minima((torch.from_numpy(pixels) @ matrix)[None, None]).sum(-1)
     assert found.item() == pytest.approx(expected, rel=1e-6)
 
 
@@ -185,7 +185,7 @@ def test_discs_bound_no_worse_than_boxes():
     (discs, matrix), (boxes, _) = (
         lowered(bp.Fourier(bp.lowpass(3), 0.1, norm=norm), (8, 9)) for norm in ("amplitude", "box")
     )
-    gain = boxes.minimize(matrix[None]) / discs.minimize(matrix[None])
+    gain = boxes.minima(matrix[None]).sum(-1) / discs.minima(matrix[None]).sum(-1)
     assert gain.min() >= 1 - 1e-12 and 1.2 < gain.max() <= 2**0.5
 
 

@@ -84,7 +84,7 @@ def members(region, count=2000):
 def test_support_function_agrees_with_cvxpy(region, constraints):
     rows, t, g = normal(1, 6, region.size), cp.Variable(region.size), cp.Parameter(region.size)
     problem = cp.Problem(cp.Minimize(g @ t), constraints(t))
-    for g.value, found in zip(rows[0].numpy(), region.minimize(rows)[0], strict=True):
+    for g.value, found in zip(rows[0].numpy(), region.minima(rows).sum(-1)[0], strict=True):
         assert found == pytest.approx(problem.solve(), abs=1e-6)
 
 
@@ -103,7 +103,9 @@ def test_a_sector_that_is_not_convex_agrees_with_a_dense_grid(arc):
     region, points = sector((0.5, 2), arc), 2 * normal(40, 2)
     amplitude, phase = torch.linspace(0.5, 2, 60).double(), torch.linspace(*arc, 900).double()
     grid = torch.view_as_real(torch.polar(amplitude[:, None], phase)).view(-1, 2)
-    assert torch.allclose(region.minimize(points[None])[0], (points @ grid.T).amin(1), atol=1e-3)
+    assert torch.allclose(
+        region.minima(points[None]).sum(-1)[0], (points @ grid.T).amin(1), atol=1e-3
+    )
     nearest = copies(region, 40).project(points)
     assert ((nearest - points).norm(dim=1) <= torch.cdist(points, grid).amin(1) + 1e-5).all()
 
@@ -153,7 +155,7 @@ def test_small_boxes_outside_are_missed(region):
 @each_region
 def test_zero_rows_have_finite_gradients_and_steps(region):
     rows = torch.zeros(1, 2, region.size, requires_grad=True)
-    region.minimize(rows).sum().backward()
+    region.minima(rows).sum().backward()
     assert rows.grad.isfinite().all()
     assert not region.ascent(torch.zeros(1, region.size, dtype=torch.float64)).any()
 
@@ -161,7 +163,7 @@ def test_zero_rows_have_finite_gradients_and_steps(region):
 @pytest.mark.parametrize("region", [L1Ball(RADII), L2Ball(RADII), discs()])
 def test_ascent_gains_half_the_width_of_the_set(region):
     gradient = normal(1, region.size)
-    width = -region.minimize(torch.stack([gradient, -gradient], 1)).sum()
+    width = -region.minima(torch.stack([gradient, -gradient], 1)).sum()
     assert (region.ascent(gradient) * gradient).sum() == pytest.approx(width / 2)
 
 
@@ -169,7 +171,7 @@ def test_ascent_gains_half_the_width_of_the_set(region):
 def test_rounding_costs_a_wide_ball_little(ball):
     region, rows = ball(torch.ones(1, 3072, dtype=torch.float64)), normal(1, 4, 3072).float()
     cell = Cell.covering(region, region.lower, region.upper, torch.float32, torch.float32)
-    assert torch.allclose(cell.minimize(rows), region.minimize(rows), rtol=1e-3)
+    assert torch.allclose(cell.minimize(rows), region.minima(rows).sum(-1), rtol=1e-3)
 
 
 @pytest.mark.parametrize("ball", [L1Ball, L2Ball])

@@ -82,7 +82,6 @@ def script(monkeypatch):
         ("fashion_small", 28, 2452),
         ("mnist_deepg", 28, 9608),
         ("mnist_medium", 28, 4804),
-        ("cifar_deepg", 32, 45206),
         ("cifar_deep", 32, 6756),
         ("cnn7", 32, 57856),
     ],

@@ -163,7 +163,7 @@ def test_a_small_set_holds_its_anchor_and_stays_in_the_whole(given, batch):
     rows = torch.randn(6, 20, anchors.shape[1], dtype=torch.float64)
     for members in small.sample(torch.default_generator), small.project(9 * rows[:, 0]):
         torch.testing.assert_close(whole.project(members), members)
-        assert (small.parts[0].minimize(rows) <= (rows @ members[..., None])[..., 0]).all()
+        assert (small.parts[0].minima(rows).sum(-1) <= (rows @ members[..., None])[..., 0]).all()
 
 
 def test_small_boxes_lie_between_the_attack_and_the_whole_bound(batch):

@@ -56,10 +56,6 @@ class Region(ABC):
         Underflow aside, a result is too high by at most gamma(width + 16) times its own size.
         """
 
-    def minimize(self, rows: Tensor) -> Tensor:
-        """The least inner product of each row with a member: N x K x P gives N x K."""
-        return self.minima(rows).sum(-1)
-
     @abstractmethod
     def project(self, points: Tensor) -> Tensor:
         """The nearest members (N x P, float64). They lie in the set exactly."""

@@ -33,6 +33,7 @@ PARTS = {
 }
 WIDTH = 8.0
 MOST_BARS, MOST_MAPS = 40, 12
+SAMPLES, MEMBERS = 3, 7
 
 
 def _figure(height: float) -> Figure:
@@ -201,15 +202,15 @@ def plot_counterexample(original: Tensor, result: Result) -> Figure:
     return _pictures([list(images.values())], list(images), 2.0)
 
 
-def plot_samples(spec: Spec, images: int = 3, members: int = 7) -> Figure:
+def plot_samples(spec: Spec) -> Figure:
     """The first few images, each beside members of its set: random ones, pushed to the boundary."""
     checks.picture("plot_samples", spec.images)
     pipeline, generator = spec.pipeline(spec.images.device), torch.Generator().manual_seed(0)
     rows = []
-    for n in range(min(images, len(spec))):
-        index = torch.full((members,), n, device=spec.images.device)
+    for n in range(min(SAMPLES, len(spec))):
+        index = torch.full((MEMBERS,), n, device=spec.images.device)
         region = pipeline.region[index]
         middle = (region.lower + region.upper) / 2
         points = region.project(middle + 2 * (region.sample(generator) - middle))
         rows.append([displayed(x) for x in (spec.images[n], *pipeline.apply(points, index))])
-    return _pictures(rows, ["original", "allowed", *[""] * (members - 1)], WIDTH / (members + 1))
+    return _pictures(rows, ["original", "allowed", *[""] * (MEMBERS - 1)], WIDTH / (MEMBERS + 1))

@@ -10,6 +10,7 @@ import torch
 from boundprop.io.digest import digest
 from boundprop.io.records import Record
 from boundprop.radii import Radius, spectrum_bands
+from boundprop.reports.figures import SAMPLES
 from boundprop.reports.page import MOST_COUNTEREXAMPLES, Page, with_counterexamples
 from boundprop.results import Result
 from boundprop.runs.encoding import radius_of, result_of, spectrum_of
@@ -21,7 +22,6 @@ from boundprop.specs.properties import TopK
 # How finely the ranges of one or two parameters are mapped. More are not worth the time.
 SURVEYS = {1: 32, 2: 8}
 PRECISION = 0.1
-SAMPLES = 3
 
 Execute = Callable[[Job, Path, Callable[[Record], None], Collection[int] | None], None]
 

@@ -25,7 +25,7 @@ class _Normalising:
         return self.source((inputs - self.mean.to(inputs)) / self.std.to(inputs))
 
 
-def normalised(network: Network, mean: Any = 0.0, std: Any = 1.0) -> Network:
+def normalised(network: Network, mean: Any, std: Any) -> Network:
     """The network behind a normalisation. Each of `mean` and `std` is a number or one a channel."""
     if (checks.finite("std", std) <= 0).any():
         raise SpecError(f"std must be positive, not {std!r}")
