@@ -1,4 +1,4 @@
-"""Everything that boundprop raises on purpose."""
+"""Everything that boundprop raises on purpose, and how it quotes other errors."""
 
 
 class BoundpropError(Exception):
@@ -19,3 +19,7 @@ class UnsupportedError(ModelError):
 
 class FormatError(BoundpropError, ValueError):
     """A file is damaged, ambiguous or past a stated limit."""
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

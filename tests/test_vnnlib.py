@@ -298,7 +298,7 @@ def test_unreadable_files(tmp_path, monkeypatch):
     monkeypatch.setattr(syntax, "MAX_CHARACTERS", 10_000)
     files = {
         "bomb.gz": (gzip.compress(b" " * 10**6), "limit"),
-        "cut.gz": (gzip.compress(CLEAN.encode())[:-20], "cannot be read"),
+        "cut.gz": (gzip.compress(CLEAN.encode())[:-20], "cannot read .*cut.gz"),
         "wide.vnnlib": (CLEAN.encode("utf-16"), "UTF-8"),
     }
     for name, (data, message) in files.items():

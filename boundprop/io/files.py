@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from boundprop.errors import BoundpropError, FormatError
+from boundprop.errors import BoundpropError, FormatError, first_line
 
 _DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, csv.Error)
 
@@ -37,7 +37,3 @@ def reading(path: Path | str, *more: type[Exception]) -> Iterator[None]:
     except damage as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise FormatError(f"cannot read {path}: {cause}") from error
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from boundprop.errors import SpecError
+from boundprop.errors import SpecError, first_line
 from boundprop.network import Network
 from boundprop.specs.spec import Spec
 
@@ -55,6 +55,4 @@ def usable(device: str | torch.device) -> torch.device:
     try:
         return torch.zeros(1, dtype=torch.float64, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:
-        raise SpecError(
-            f"device {device!r} cannot be used: {str(error).splitlines()[0]}"
-        ) from error
+        raise SpecError(f"device {device!r} cannot be used: {first_line(error)}") from error

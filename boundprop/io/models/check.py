@@ -11,8 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from boundprop.errors import BoundpropError, ModelError
-from boundprop.io.files import first_line
+from boundprop.errors import BoundpropError, ModelError, first_line
 from boundprop.layers import Affine
 from boundprop.network import Network
 

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 from torch import Tensor
 
-from boundprop.errors import FormatError, ModelError
-from boundprop.io.files import first_line, opened, reading
+from boundprop.errors import FormatError, ModelError, first_line
+from boundprop.io.files import opened, reading
 
 MAX_BYTES = 2**30
 MAX_ENTRIES = 2**26

@@ -14,8 +14,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from boundprop.errors import FormatError, ModelError
-from boundprop.io.files import first_line
+from boundprop.errors import FormatError, ModelError, first_line
 from boundprop.io.models import onnx_file, onnx_resize, onnx_spatial  # noqa: F401  (they register)
 from boundprop.io.models.graph import Refused
 from boundprop.io.models.onnx_operators import DTYPES, OPERATORS

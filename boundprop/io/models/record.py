@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from boundprop.errors import BoundpropError, ModelError, UnsupportedError
-from boundprop.io.files import first_line
+from boundprop.errors import BoundpropError, ModelError, UnsupportedError, first_line
 from boundprop.io.models.fold import fold
 from boundprop.io.models.graph import Graph, Opaque, Value
 from boundprop.io.models.reductions import SOFTMAXES

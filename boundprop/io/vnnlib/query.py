@@ -111,8 +111,9 @@ def read_vnnlib(path: str | os.PathLike[str]) -> Spec:
 
     It gives one result: verified if the assertions are unsatisfiable, falsified if satisfiable.
     """
+    text = syntax.read_text(Path(path))
     try:
-        return parse(syntax.read_text(Path(path)))
+        return parse(text)
     except (FormatError, SpecError) as error:
         raise type(error)(f"{path}: {error}") from None
 

@@ -2,7 +2,6 @@
 
 import io
 import re
-import zlib
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -24,16 +23,14 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?0*[0-9]{
 
 
 def read_text(path: Path) -> str:
-    try:
+    with files.reading(path):
         # Only a comment can hold a character outside ASCII, so a replaced one changes nothing.
         with io.TextIOWrapper(files.opened(path), "utf-8-sig", errors="replace") as file:
             text = file.read(MAX_CHARACTERS + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise FormatError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
-    if len(text) > MAX_CHARACTERS:
-        raise FormatError(f"it holds more than the limit of {MAX_CHARACTERS:,} characters")
-    if "\0" in text:
-        raise FormatError("it is not UTF-8 text: save it as UTF-8, or end a gzip's name in .gz")
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it holds more than the limit of {MAX_CHARACTERS:,} characters")
+        if "\0" in text:
+            raise ValueError("it is not UTF-8 text: save it as UTF-8, or end a gzip's name in .gz")
     return text
 
 

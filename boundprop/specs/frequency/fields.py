@@ -92,6 +92,10 @@ MODES = {"add": Added, "multiply": Multiplied}
 CHANNELS = ("shared", "independent")
 
 
+def plane_count(channels: str, images: Tensor) -> int:
+    return 1 if channels == "shared" else images.shape[1]
+
+
 @dataclass(frozen=True, eq=False)
 class _Band(Perturbation):
     band: Any
@@ -115,14 +119,11 @@ class _Band(Perturbation):
         if given != ["amplitude"]:
             checks.non_negative(given[0], getattr(self, given[0]))
 
-    def _planes(self, images: Tensor) -> int:
-        return 1 if self.channels == "shared" else images.shape[1]
-
     def _radii(
         self, waves: Waves, images: Tensor, reach: Callable[[Any, str], tuple[float, float]]
     ) -> Pair:
         """Each coefficient's radius, rounded up and rounded down."""
-        count, planes = len(images), self._planes(images)
+        count, planes = len(images), plane_count(self.channels, images)
         if self.pixel_eps is None:
             eps = per_coefficient("eps", self.eps, waves.mask, count, planes)
             return eps, eps
@@ -183,7 +184,7 @@ class Fourier(_Band):
         if self.amplitude is None:
             eps = self._radii(waves, images, radii.fourier_reach)
             return MODES[self.mode](Merged(waves, len(images), eps, self.norm), channels)
-        planes = self._planes(images)
+        planes = plane_count(self.channels, images)
         sectors = Conjugate(waves, len(images), planes, "amplitude", self.amplitude, self._phase)
         return MODES[self.mode](sectors, channels)
 

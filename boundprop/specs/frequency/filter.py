@@ -15,7 +15,7 @@ from boundprop.enclosure import Enclosure
 from boundprop.layers import Scale
 from boundprop.specs import checks
 from boundprop.specs.frequency.bands import check_band
-from boundprop.specs.frequency.fields import CHANNELS, Bilinear
+from boundprop.specs.frequency.fields import CHANNELS, Bilinear, plane_count
 from boundprop.specs.frequency.sectors import Conjugate, check_sector
 from boundprop.specs.frequency.waves import FourierWaves, picking
 from boundprop.specs.mapping import Values, run
@@ -91,6 +91,6 @@ class Filter(Perturbation):
         images = context.images
         channels, height, width = checks.picture("Filter", images)
         waves = FourierWaves(self.band, (height, width), 1, images.device)
-        planes = 1 if self.channels == "shared" else channels
+        planes = plane_count(self.channels, images)
         factors = Conjugate(waves, len(images), planes, "gain", self.gain, self.phase)
         return Filtering(factors, channels)
