@@ -98,6 +98,13 @@ def test_help_loads_no_heavy_library():
     assert b"exit codes" in subprocess.check_output([sys.executable, "-c", code])
 
 
+@pytest.mark.parametrize("command", ["verify", "attack", "radius", "report"])
+def test_help_offers_vnnlib_only_where_it_is_read(capsys, command):
+    with pytest.raises(SystemExit):
+        run(f"{command} --help")
+    assert (".vnnlib" in capsys.readouterr().out) == (command in ("verify", "attack"))
+
+
 def test_the_demo_prints_a_table_and_the_credit(capsys, monkeypatch):
     net, images, labels = bp.example(12)
     monkeypatch.setattr("boundprop.io.example.example", lambda: (net, images, labels))

@@ -43,11 +43,13 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(map(positive_count, text.lower().replace("x", ",").split(",")))
 
 
-def command(commands: Any, name: str, summary: str, spec: bool = True) -> argparse.ArgumentParser:
-    """A parser for a command that takes a model and images."""
+def command(
+    commands: Any, name: str, summary: str, spec: str | None = ".toml"
+) -> argparse.ArgumentParser:
+    """A parser for a command that takes a model, images, and a `spec` of those suffixes."""
     parser = commands.add_parser(name, help=summary, description=summary, epilog=EXIT_CODES)
     if spec:
-        parser.add_argument("spec", metavar="SPEC", type=Path, help="a .toml or .vnnlib file")
+        parser.add_argument("spec", metavar="SPEC", type=Path, help=f"a {spec} file")
 
     add = parser.add_argument_group("the model").add_argument
     add("--network", required=True, metavar="FILE", help="an ONNX file, or package.module:factory")

@@ -21,7 +21,7 @@ def register(commands: Any) -> None:
     parser.set_defaults(run=radius)
 
     summary = "find how strong a wave of each frequency can be"
-    parser = options.command(commands, "spectrum", summary, spec=False)
+    parser = options.command(commands, "spectrum", summary, spec=None)
     _add_search(parser, SPECTRUM_PRECISION, SPECTRUM_TIMEOUT)
     add_frequencies(parser, 4)
     explained = "the strength to start from, and that a verdict refers to (default: 16/255)"

@@ -7,10 +7,12 @@ import boundprop as bp
 from boundprop.cli import options
 
 ATTACKS = {"pgd": "PGD", "annealing": "Annealing"}
+SPECS = ".toml or .vnnlib"
 
 
 def register(commands: Any) -> None:
-    parser = options.command(commands, "verify", "prove a specification, or find where it breaks")
+    summary = "prove a specification, or find where it breaks"
+    parser = options.command(commands, "verify", summary, SPECS)
     options.add_timeout(parser, 30)
     options.add_outputs(parser)
     options.add_guarantee(parser)
@@ -22,7 +24,7 @@ def register(commands: Any) -> None:
     add("--survey", type=options.count, default=0, metavar="N", help=explained)
     parser.set_defaults(run=verify)
 
-    parser = options.command(commands, "attack", "only look for counterexamples")
+    parser = options.command(commands, "attack", "only look for counterexamples", SPECS)
     options.add_timeout(parser, 30)
     options.add_outputs(parser)
     parser.add_argument("--method", choices=ATTACKS, default="pgd", help="(default: pgd)")
