@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,12 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from suites import Row
-from torch.profiler import ProfilerActivity, profile
+from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
 
-# `matmul`, `linear` and `einsum` end in one of these, after copies that are not products.
-_PRODUCT = re.compile(r"convolution|::\w*(mm|mv|dot)_?$")
+_PRODUCTS = {"conv2d", "conv_transpose2d", "linear", "matmul"}
 _RACE_SECONDS = 10
 
 
@@ -59,19 +57,27 @@ def peak_megabytes() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
 
 
+class _Products(TorchFunctionMode):
+    """Adds up the seconds in convolutions and matrix products."""
+
+    seconds = 0.0
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **kwargs or {})
+        if function.__name__ in _PRODUCTS:
+            self.seconds += time.perf_counter() - start
+        return result
+
+
 def product_share(work: Callable[[], Any]) -> Row:
     """The percent of wall time that a processor spends in convolutions and matrix products.
 
-    The profiler slows everything between the products, and them hardly at all. So their time is
-    divided by that of plain runs before and after. The share of the profiled run is a lower limit.
+    Watching slows everything between the products, and them hardly at all. So their time is
+    divided by that of plain runs before and after. The share of the watched run is a lower limit.
     """
     before = timed(work)[1]
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+    with _Products() as products:
         slowed = timed(work)[1]
-    plain = (before + timed(work)[1]) / 2
-
-    def within_product(event: Any) -> bool:
-        return bool(event and (_PRODUCT.search(event.name) or within_product(event.cpu_parent)))
-
-    seconds = sum(e.self_cpu_time_total for e in profiler.events() if within_product(e)) / 1e6
-    return {"products %": 100 * seconds / plain, "profiled %": 100 * seconds / slowed}
+    plain, seconds = (before + timed(work)[1]) / 2, products.seconds
+    return {"products %": 100 * seconds / plain, "watched %": 100 * seconds / slowed}

@@ -1,10 +1,12 @@
-"""The deadline of the work in hand, which any long loop can check."""
+"""When a long loop may stop: at the deadline of the work in hand, or once its goal is met."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import perf_counter
+
+from torch import Tensor
 
 _deadline = ContextVar("deadline", default=math.inf)
 
@@ -29,3 +31,8 @@ def remaining() -> float:
 def check() -> None:
     if not remaining():
         raise OutOfTime
+
+
+def all_seen(flags: Tensor) -> bool:
+    """Whether all are known to be true. A GPU is not asked, since that would stall its queue."""
+    return flags.is_cpu and bool(flags.all())

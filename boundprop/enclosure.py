@@ -18,7 +18,7 @@ from torch import Tensor
 
 from boundprop.fusion import fused
 from boundprop.layers import Activation, Add, Affine, Shape
-from boundprop.rounding import floor, gamma, round_up, spread
+from boundprop.rounding import floor, gamma, reach, round_up, spread
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Enclosure:
     def constant(cls, values: Tensor, radius: Tensor) -> "Enclosure":
         """Known float64 values, rounded to the dtype of `radius`."""
         centre = values.to(radius.dtype)
-        return cls.within(centre, round_up((values - centre).detach().abs(), radius.dtype), radius)
+        return cls.within(centre, _rounded_off(values.detach(), radius.dtype), radius)
 
     @classmethod
     def between(cls, lower: Tensor, upper: Tensor, radius: Tensor) -> "Enclosure":
@@ -160,6 +160,13 @@ def slack(parameters: int, dtype: torch.dtype) -> float:
 
 
 @fused
+def _rounded_off(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """At least what a cast loses: nothing where it is exact, and else at least `floor`."""
+    cast = values.to(dtype)
+    return torch.where(cast == values, 0.0, reach(values, values, cast, dtype))
+
+
+@fused
 def _ball(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
     centre = (lower + upper) * 0.5
     half = torch.maximum(upper - centre, centre - lower)
@@ -169,8 +176,8 @@ def _ball(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
 @fused
 def ends(centre: Tensor, deviation: Tensor, outward: float) -> tuple[Tensor, Tensor]:
     centre = centre.to(deviation.dtype)
-    reach = outward * (deviation + gamma(2, centre.dtype) * centre.abs())
-    return centre - reach, centre + reach
+    half = outward * (deviation + gamma(2, centre.dtype) * centre.abs())
+    return centre - half, centre + half
 
 
 @fused

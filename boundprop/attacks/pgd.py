@@ -1,13 +1,13 @@
 """Projected gradient descent on the margin, in parameter space."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from boundprop.attacks.attack import Attack, Objective
+from boundprop.regions import Product
 from boundprop.specs import checks
 
 
@@ -35,32 +35,40 @@ class PGD(Attack):
         checks.positive("step_size", self.step_size)
 
     def descend(self, objective: Objective, generator: torch.Generator) -> None:
-        region = objective.region
-        closest = objective(objective.points).argsort(1)
-        for point in self._grid(region.lower, region.upper):
-            if objective.finished:
-                return
-            objective(region.project(point))
-        self._follow(objective, objective.points, None)
-        for restart in range(self.restarts - 1):
-            clause = closest[:, restart % closest.shape[1], None]
-            self._follow(objective, region.sample(generator), clause)
+        closest, (count, size) = objective(objective.points).argsort(1), objective.points.shape
+        for shares in self._grid(size).to(objective.points).split(objective.breadth):
+            if len(shares) and not objective.finished:
+                region = objective.regions(len(shares))
+                points = torch.lerp(region.lower, region.upper, shares.repeat_interleave(count, 0))
+                objective(region.project(points))
 
-    def _grid(self, lower: Tensor, upper: Tensor) -> Iterator[Tensor]:
-        side = int(self.grid ** (1 / lower.shape[1]) + 1e-9)
-        if side > 1:
-            for ticks in itertools.product(range(side), repeat=lower.shape[1]):
-                yield torch.lerp(lower, upper, lower.new_tensor(ticks) / (side - 1))
+        # The clause at which each start aims. The first has none, and takes the worst at each step.
+        ranks = torch.arange(self.restarts - 1, device=closest.device) % closest.shape[1]
+        aims = torch.cat([torch.full_like(closest.T[:1], -1), closest.T[ranks]])
+        for k, clauses in enumerate(aims.split(objective.breadth)):
+            region = objective.regions(len(clauses))
+            points = region.sample(generator)
+            if not k:
+                points[:count] = objective.points
+            self._follow(objective, region, points, clauses.flatten())
 
-    def _follow(self, objective: Objective, points: Tensor, clause: Tensor | None) -> None:
-        region, size = objective.region, self.step_size
+    def _grid(self, size: int) -> Tensor:
+        """G x P shares of the way across the set's box."""
+        side = int(self.grid ** (1 / size) + 1e-9)
+        ticks = list(itertools.product(range(side), repeat=size)) if side > 1 else []
+        return torch.tensor(ticks, dtype=torch.float64, device="cpu").view(-1, size) / (side - 1)
+
+    def _follow(
+        self, objective: Objective, region: Product, points: Tensor, clause: Tensor
+    ) -> None:
+        size, aimless, clause = self.step_size, clause < 0, clause.clamp_min(0)[:, None]
         for step in range(self.steps):
             if objective.finished:
                 return
             with torch.enable_grad():
                 points = points.detach().requires_grad_()
                 margins = objective(points)
-                aimed = margins.amin(1) if clause is None else margins.gather(1, clause)
+                aimed = torch.where(aimless, margins.amin(1), margins.gather(1, clause)[:, 0])
                 (gradient,) = torch.autograd.grad(aimed.sum(), points)
             size *= 0.5 if 4 * step >= 3 * self.steps else 1
             points = region.project(points.detach() - size * region.ascent(gradient.nan_to_num()))

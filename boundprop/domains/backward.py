@@ -80,9 +80,7 @@ class Substitution:
             absorbed = k in sweep.graph.only_activated and k not in self.stops
             if absorbed and (noise := sweep.noise(k)) is not None:
                 offset = offset - rows.reach(noise)
-        loss = offset.new_full(
-            (len(sweep.cells[0].centre),), len(sweep.graph.nodes) * floor(sweep.dtype)
-        )
+        loss = offset.new_full((len(sweep),), len(sweep.graph.nodes) * floor(sweep.dtype))
         return self._finish(_Partial(dict(start), offset, first.owner, loss))
 
     def _finish(self, partial: _Partial) -> Substituted:

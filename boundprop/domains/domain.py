@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ class Domain:
 
     def __post_init__(self) -> None:
         if self.relaxation is not None:
-            checks.one_of("relaxation", self.relaxation, ("lp", "closed", "interval"))
+            checks.one_of("relaxation", self.relaxation, get_args(Relaxation))
         if self.memory is not None:
             checks.whole("memory", self.memory, 1)
 
@@ -129,7 +129,7 @@ class Domain:
         bound = margins.bound(replace(back, stops={graph.last}))
         if not self.substitutes:
             return bound
-        stops = graph.stops - graph.wide_stops if request.coefficients else graph.stops
+        stops = graph.narrow_stops if request.coefficients else graph.stops
         stages = [*(replace(back, stops={k}) for k in waypoints), replace(back, stops=stops)]
         return margins.improve(bound, stages, request.goal)
 

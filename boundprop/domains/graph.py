@@ -34,7 +34,7 @@ class Graph:
         sources: For each source node, the step whose parameters it holds; None for the head.
         entry: The node that is the network's input.
         stops: Nodes whose enclosure loses nothing, so substitution need not go past them.
-        wide_stops: Those of them that hide the coefficients of a box of pixels.
+        narrow_stops: Those of them that do not hide the coefficients of a box of pixels.
         last: The input of the final product, into which margin rows are folded.
     """
 
@@ -43,7 +43,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.sources: dict[int, int | None] = {}
         self.stops: set[int] = set()
-        self.wide_stops: set[int] = set()
+        self.narrow_stops: set[int] = set()
         self._shape = task.network.nodes[0].shape
         self.entry = self._add_specification()
         if rounds_input:
@@ -103,7 +103,7 @@ class Graph:
                 return False
             products += isinstance(layer, Weighted)
             k = inputs[0]
-        return products <= (carried or k in self.wide_stops)
+        return products <= (carried or k not in self.narrow_stops)
 
     def _add_specification(self) -> int:
         steps, clips = self.pipeline.steps, self.pipeline.clips
@@ -116,6 +116,7 @@ class Graph:
         else:
             image, done = self._add_source(self._shape, None), self.head
             self.stops.add(image)
+            self.narrow_stops.add(image)
         for k, (step, clip) in enumerate(zip(steps, clips, strict=True)):
             if k >= done:
                 image = self._add(Add(), image, self._add_parameters(k, step))
@@ -137,10 +138,10 @@ class Graph:
         node = self._add(Reshape(source, self._shape) if in_order else Gather(source, order), node)
 
         if step.narrow:
+            self.narrow_stops.add(node)
+        is_box = isinstance(step.region, Hyperbox) and all(isinstance(x, Reshape) for x in encoder)
+        if step.narrow or is_box:
             self.stops.add(node)
-        elif isinstance(step.region, Hyperbox) and all(isinstance(x, Reshape) for x in encoder):
-            self.stops.add(node)
-            self.wide_stops.add(node)
         return node
 
     def _add_source(self, shape: tuple[int, ...], step: int | None) -> int:

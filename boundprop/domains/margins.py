@@ -10,6 +10,7 @@ from boundprop.domains.backward import Substitution
 from boundprop.domains.dual import Core
 from boundprop.domains.rows import Packing, Rows
 from boundprop.domains.sweep import Sweep
+from boundprop.fusion import fused
 from boundprop.rounding import gamma, proved, total
 from boundprop.specs.properties import Clauses
 
@@ -53,7 +54,7 @@ class Bound:
     @property
     def centres(self) -> Tensor:
         """t0: B x P, in float64."""
-        return torch.cat([cell.centre for cell in self.sweep.cells], 1).double()
+        return self.sweep.centres.double()
 
 
 class Margins:
@@ -64,16 +65,11 @@ class Margins:
         self.clause_size = clauses.bias.shape[2]
         weight, bias = clauses.weight.flatten(1, 2), clauses.bias.flatten(1)
         self.rows = weight.to(sweep.dtype)
-        self.centre = (weight @ output.centre.double()[..., None])[..., 0] + bias
-
-        # The rows' own rounding, to float64 and then to the working format, and that of the sum.
-        exact = gamma(weight.shape[2] + 4, torch.float64)
-        size = (output.size.double() * exact)[..., None]
-        deviation = output.deviation.double()[..., None]
-        room = weight.abs() @ (size + deviation * exact)
-        room = room + 2 * (weight - self.rows).abs() @ deviation
-        self.reach = (weight.abs() @ deviation)[..., 0]
-        self.base = self.centre - room[..., 0] - bias.abs() * exact
+        centre, deviation = (x[:, None] for x in output)
+        exact = gamma(weight.shape[2] + 5, torch.float64)
+        value, self.reach, room = _at_centre(weight, centre, deviation, exact)
+        self.centre = value + bias
+        self.base = self.centre - torch.add(room, bias.abs(), alpha=exact)
 
     def bound(self, substitution: Substitution) -> Bound:
         graph = self.sweep.graph
@@ -108,7 +104,7 @@ class Margins:
             owner = packing.places
         else:
             substitution = replace(substitution, sweep=self.sweep.only(boxes))
-        in_order = len(owner) == len(boxes) == len(substitution.sweep.cells[0].centre)
+        in_order = len(owner) == len(boxes) == len(substitution.sweep)
         at = packing.place, packing.item
         rows = Rows(packing.pack(self.rows[at]), graph.nodes[-1].shape, None if in_order else owner)
         found = substitution({graph.output: rows})
@@ -123,4 +119,17 @@ class Margins:
 
     @staticmethod
     def shifted(base: Tensor, deviation: Tensor) -> Tensor:
-        return proved(total([base, deviation.double()]))
+        return proved(total([base, deviation]))
+
+
+@fused
+def _at_centre(
+    weight: Tensor, centre: Tensor, deviation: Tensor, exact: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's value, its reach, and room for rounding.
+
+    The rows are rounded to float64 and then to the working format, and the sum is rounded too.
+    """
+    cast, reach = (weight - weight.to(deviation.dtype)).abs(), weight.abs() * deviation
+    value = weight * centre
+    return value.sum(2), reach.sum(2), (exact * (value.abs() + reach) + 2 * cast * deviation).sum(2)

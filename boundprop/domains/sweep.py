@@ -174,6 +174,19 @@ class Sweep:
         return part
 
     @property
+    def centres(self) -> Tensor:
+        """t0: B x P."""
+        return torch.cat([cell.centre for cell in self.cells], 1)
+
+    @property
+    def radii(self) -> Tensor:
+        """A bound on |t - t0|: B x P."""
+        return torch.cat([cell.radius for cell in self.cells], 1)
+
+    def __len__(self) -> int:
+        return len(self.cells[0].centre)
+
+    @property
     def carried(self) -> list[Cell]:
         """The cells whose parameters have generators."""
         return [c for c, s in zip(self.cells, self.graph.pipeline.steps, strict=True) if s.narrow]

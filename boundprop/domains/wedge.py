@@ -15,7 +15,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from boundprop.enclosure import Enclosure, affine, ends, mapped
+from boundprop.enclosure import Enclosure, affine, ends, mapped, slack
 from boundprop.fusion import fused
 from boundprop.layers import Activation, Affine
 from boundprop.rounding import floor, gamma, spread
@@ -34,18 +34,17 @@ class Wedge(Enclosure):
         return cls(x.centre, x.generators, x.error, x.radius, taper=torch.zeros_like(x.generators))
 
     @cached_property
-    def _reaches(self) -> list[Tensor]:
-        """How far x can be from the centre: below it, above it, and by all terms' magnitudes."""
-        return [x + self.error for x in _spreads(self.generators, self.taper, self.radii)]
+    def _spreads(self) -> tuple[Tensor, ...]:
+        """How far the parameters move x: down, up, and by all terms' magnitudes."""
+        return _spreads(self.generators, self.taper, self.radii)
 
     @cached_property
     def deviation(self) -> Tensor:
-        return self._reaches[2]
+        return self._spreads[2] + self.error
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        below, above, _ = self._reaches
-        outward = 1 + gamma(self.parameters + 7, self.dtype)
-        return ends(self.centre, below, outward)[0], ends(self.centre, above, outward)[1]
+        down, up, _ = self._spreads
+        return _ends(self.centre, self.error, down, up, slack(self.parameters + 2, self.dtype))
 
     def plain(self) -> Enclosure:
         error = spread(self.taper, self.radii, 1) + self.error
@@ -54,10 +53,9 @@ class Wedge(Enclosure):
 
     def activated(self, layer: Activation, lower: Tensor, upper: Tensor) -> "Wedge":
         """The image of those values that lie between `lower` and `upper`."""
-        below, above = layer.relax(lower, upper)
-        centre, error = _levels(*below, *above, self.centre, self.error, self.deviation)
-        slopes = below.slope[:, None], above.slope[:, None]
-        generators, taper = _between(*slopes, self.generators, self.taper)
+        form = self.centre, self.error, self.deviation
+        low, high, centre, error = _relaxed(layer, lower, upper, *form)
+        generators, taper = _between(low[:, None], high[:, None], self.generators, self.taper)
         return Wedge(centre, generators, error, self.radius, taper=taper)
 
 
@@ -74,6 +72,19 @@ def tapered(layer: Affine, inputs: Sequence[Enclosure]) -> Enclosure:
 def _spreads(generators: Tensor, taper: Tensor, radius: Tensor) -> tuple[Tensor, ...]:
     terms = generators - taper, generators + taper, generators.abs() + taper.abs()
     return tuple(spread(term, radius, 1) for term in terms)
+
+
+@fused
+def _ends(
+    centre: Tensor, error: Tensor, down: Tensor, up: Tensor, outward: float
+) -> tuple[Tensor, Tensor]:
+    return ends(centre, down + error, outward)[0], ends(centre, up + error, outward)[1]
+
+
+@fused
+def _relaxed(layer: Activation, lower: Tensor, upper: Tensor, *form: Tensor) -> tuple[Tensor, ...]:
+    below, above = layer.relax(lower, upper)
+    return below.slope, above.slope, *_levels(*below, *above, *form)
 
 
 @fused

@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 
 # From these many entries and multiply-adds on, a product pays for the set-up of a convolution.
 _LARGE_MATRIX, _LARGE_PRODUCT = 2**18, 2**24
+_LONG_BATCH = 100
 
 
 class Constant:
@@ -183,11 +184,12 @@ def _is_large(x: Tensor, weight: Tensor) -> bool:
 def _convolved(x: Tensor, weight: Tensor) -> Tensor:
     """x W^T as a 1 x 1 convolution, which on some processors is twice as fast as a matrix product.
 
-    A library repacks the kernel at each call, so the batch plays the kernel, and W the image.
+    A library repacks the kernel at each call, so a short batch plays the kernel, and W the image.
     """
-    return F.conv2d(weight[None, None].permute(0, 3, 1, 2), x[..., None, None])[
-        0, :, 0
-    ].contiguous()
+    swapped = len(x) < _LONG_BATCH
+    image, kernel = (weight, x) if swapped else (x, weight)
+    y = F.conv2d(image[None, None].permute(0, 3, 1, 2), kernel[..., None, None])[0, :, 0]
+    return (y if swapped else y.T).contiguous()
 
 
 class Scale(Weighted):

@@ -1,5 +1,6 @@
 """Convolution, and its transpose over local windows."""
 
+import itertools
 import math
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from boundprop.layers.affine import Weighted
 
 _SMALL_MATRIX = 2**17  # entries
+# A library computes this many channels at once, however few there are.
 _FEW_CHANNELS = 16
 # In float64, torch copies out every window of a batch first. This many entries stay in cache.
 _UNFOLDED = 2**19
@@ -40,6 +42,7 @@ class Conv(Weighted):
         self._channels = weight.shape[1] * groups
         self.terms = math.prod(weight.shape[1:])
         self.fan_out = weight.shape[0] // groups * math.prod(weight.shape[2:])
+        self._block = self._best_block()
         unfolded = self.terms * groups * math.prod(size) // math.prod(stride)
         self._unfolded_batch = max(_UNFOLDED // max(unfolded, 1), 4)
 
@@ -65,44 +68,45 @@ class Conv(Weighted):
     def spread(self, windows: Tensor) -> Tensor:
         """Rows over a window of the output, as rows over its whole receptive field.
 
-        A library's transposed convolution is slow on tiny windows, and on strides over few
-        channels. The same sums are then a matrix product, or a plain convolution.
+        A library's transposed convolution is slow on tiny windows, on strides and on few channels.
+        The same sums are then a matrix product, or a plain convolution whose channels are a block
+        of pixels.
         """
         count, h, w, outputs = windows.shape
         field = (*self.field(h, w), self._channels)
         if h * w * outputs * math.prod(field) <= _SMALL_MATRIX:
             matrix = self.weight.derive(("matrix", h, w), windows, lambda: self._matrix(windows))
             return (windows.flatten(1) @ matrix).view(count, *field)
-        if self.stride == (1, 1) or field[2] >= _FEW_CHANNELS:
+        if self._block is None:
             return self._transposed(windows)
-        (sy, sx), phases = (
-            self.stride,
-            self.weight.derive("phases", windows, lambda: self._phases(windows)),
+        (by, bx), step = self._block, self._block[0] // self.stride[0]
+        if field[0] % step or field[1] % step:
+            windows = F.pad(windows, (0, 0, 0, 1, 0, 1))
+        kernel = self.weight.derive("blocks", windows, lambda: self._blocks(windows, step))
+        padding = kernel.shape[2] - step, kernel.shape[3] - step
+        maps = F.conv2d(windows.permute(0, 3, 1, 2), kernel, None, step, padding).permute(
+            0, 2, 3, 1
         )
-        padding = phases.shape[2] - 1, phases.shape[3] - 1
-        maps = F.conv2d(windows.permute(0, 3, 1, 2), phases, None, 1, padding).permute(0, 2, 3, 1)
-        _, tall, wide, _ = maps.shape
-        maps = (
-            maps.unflatten(3, (sy, -1))
-            .transpose(2, 3)
-            .reshape(count, tall * sy, wide * sx, field[2])
-        )
-        return maps[:, : field[0], : field[1]]
+        shape = count, maps.shape[1] * by, maps.shape[2] * bx, field[2]
+        return maps.unflatten(3, (by, -1)).transpose(2, 3).reshape(shape)[:, : field[0], : field[1]]
 
     def transpose(self, rows: Tensor) -> tuple[Tensor, ...]:
-        top, left = self.padding[:2]
-        reached = [
-            n - 2 * pad for n, pad in zip(self.field(*rows.shape[1:3]), (top, left), strict=True)
-        ]
-        if reached == list(self.size) and (
-            self.stride == (1, 1) or self._channels >= _FEW_CHANNELS
-        ):
+        (top, left), (h, w) = self.padding[:2], self.field(*rows.shape[1:3])
+        native = self._block is None or self._channels > _FEW_CHANNELS
+        if native and (h - 2 * top, w - 2 * left) == tuple(self.size):
             return (self._transposed(rows, (top, left)).contiguous(),)
-        field = self.spread(rows)
-        bottom, right = self.size[0] + top - field.shape[1], self.size[1] + left - field.shape[2]
+        field, bottom, right = self.spread(rows), self.size[0] + top - h, self.size[1] + left - w
         if bottom > 0 or right > 0:
             field = F.pad(field, (0, 0, 0, max(right, 0), 0, max(bottom, 0)))
         return (field[:, top : top + self.size[0], left : left + self.size[1]].contiguous(),)
+
+    def _best_block(self) -> tuple[int, int] | None:
+        """The pixels that `spread` makes at once, unless the library does better."""
+        if self.stride == (1, 1):
+            return (2, 2) if 4 * self._channels <= _FEW_CHANNELS else None
+        (kh, kw), (sy, sx) = self.weight.value.shape[2:], self.stride
+        has_no_zeros = kh % sy == kw % sx == 0 and self.groups == 1 and self.dilation == (1, 1)
+        return self.stride if has_no_zeros or self._channels < _FEW_CHANNELS else None
 
     def _transposed(self, windows: Tensor, crop: tuple[int, int] = (0, 0)) -> Tensor:
         maps, weight = windows.permute(0, 3, 1, 2), self.weight.like(windows)
@@ -113,18 +117,21 @@ class Conv(Weighted):
 
     def _matrix(self, windows: Tensor) -> Tensor:
         """What `spread` makes of each entry of such a window."""
-        shape = windows.shape[1:]
-        identity = torch.eye(shape.numel(), dtype=windows.dtype, device=windows.device)
-        return self._transposed(identity.view(-1, *shape)).flatten(1)
+        return self._transposed(_units(windows)).flatten(1)
 
-    def _phases(self, windows: Tensor) -> Tensor:
-        """A kernel with an output channel for each input channel and each place in a stride."""
+    def _blocks(self, windows: Tensor, step: int) -> Tensor:
+        """A kernel with a channel for each entry of a block, which is `step` strides square."""
         (sy, sx), (kh, kw) = self.stride, self.field(1, 1)
-        kernel = self._matrix(windows[:, :1, :1]).view(windows.shape[3], kh, kw, -1)
+        kernel = self._transposed(_units(windows[:, :1, :1]))
         kernel = F.pad(kernel, (0, 0, 0, -kw % sx, 0, -kh % sy))
         taps = kernel.unflatten(2, (-1, sx)).unflatten(1, (-1, sy)).flip(1, 3)
-        return (
-            taps.permute(2, 4, 5, 0, 1, 3)
-            .flatten(0, 2)
-            .contiguous(memory_format=torch.channels_last)
-        )
+        taps = taps.permute(2, 4, 5, 0, 1, 3).flatten(0, 2)
+        places = itertools.product(range(step), repeat=2)
+        moved = [F.pad(taps, (x, step - 1 - x, y, step - 1 - y)) for y, x in places]
+        return torch.cat(moved).contiguous(memory_format=torch.channels_last)
+
+
+def _units(windows: Tensor) -> Tensor:
+    """For each entry of such a window, the window that is 1 there and 0 elsewhere."""
+    shape = windows.shape[1:]
+    return torch.eye(shape.numel(), dtype=windows.dtype, device=windows.device).view(-1, *shape)

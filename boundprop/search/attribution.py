@@ -13,8 +13,6 @@ from boundprop.rounding import floor
 from boundprop.search.evidence import Evidence
 from boundprop.search.parameters import ParameterSplits, normalized
 
-# The widest axes get this much more, so that none stays whole for ever.
-_FAIRNESS = 0.05
 # A few parameters lead while they account for this share of the linear bound's fall.
 _LEADING = 0.2
 
@@ -22,12 +20,8 @@ _LEADING = 0.2
 class AttributedSplits(ParameterSplits):
     """For specifications whose steps are all narrow. It does not see an enclosure's own error."""
 
-    def _blame(self, evidence: Evidence) -> Tensor:
-        parents = evidence.parents
-        width = self._width(parents)
-        blame = normalized(_losses(evidence, width))
-        blame += _FAIRNESS * normalized(width / self.whole[parents.index])
-        return normalized(blame * self._halvable(parents))
+    def _suspicion(self, evidence: Evidence, width: Tensor) -> Tensor:
+        return normalized(_losses(evidence, width))
 
 
 class LeadingSplits(ParameterSplits):
@@ -44,9 +38,7 @@ def _losses(evidence: Evidence, width: Tensor) -> Tensor:
     graph, bands, moves, shares = sweep.graph, {}, dict[int, Tensor](), {}
     for k, node in enumerate(graph.nodes):
         if k in graph.stops:
-            generators = sweep.forms[k].generators.expand(
-                len(sweep.cells[0].centre), d, *node.shape
-            )
+            generators = sweep.forms[k].generators.expand(len(sweep), d, *node.shape)
             moves[k] = generators[at] * width.to(sweep.dtype).view(count, d, *[1] * len(node.shape))
         elif node.layer is None or node.inputs[0] not in moves:
             continue

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from boundprop.domains import Bound, Boxes, Crown, Graph, Request
 from boundprop.domains.backward import Substitution
 from boundprop.domains.dual.mixture import best_weights, mixed
@@ -32,10 +30,10 @@ class Mixing(Crown):
             x.unflatten(1, shape)[short]
             for x in (bound.offset, bound.coefficients, margins.base, margins.rows)
         )
-        radius = torch.cat([cell.radius for cell in sweep.cells], 1)[owner, None]
+        radius = sweep.radii[owner, None]
         weights = best_weights(offset.to(radius), coefficients * radius)
         base, row = mixed(base, rows, weights, sweep.extents[graph.output].deviation[owner])
-        back = Substitution(sweep, graph.stops - graph.wide_stops, row.numel() * 2**20, keep=True)
+        back = Substitution(sweep, graph.narrow_stops, row.numel() * 2**20, keep=True)
         found = back({graph.output: Rows(row[:, None], graph.nodes[-1].shape, owner)})
         assert found.coefficients is not None
 

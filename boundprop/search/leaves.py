@@ -70,8 +70,7 @@ def _minimax(
     core: Core, coefficients: Tensor, constants: Tensor, rows: int
 ) -> tuple[Tensor, Tensor] | None:
     """The minimiser, and each constraint's dual. The solver sees parameters in [-1, 1]."""
-    centre = torch.cat([cell.centre[0] for cell in core.cells]).double()
-    radius = torch.cat([cell.radius[0] for cell in core.cells]).double()
+    centre, radius = (x[core.part.start].double() for x in (core.sweep.centres, core.sweep.radii))
     coefficients, parameters, cuts = coefficients * radius, len(radius), len(constants) - rows
     scale = torch.maximum(coefficients.abs().sum(1), constants.abs())
     scale[:rows] = scale[:rows].max()

@@ -109,7 +109,7 @@ class Multipliers(Crown):
             if (leaf := solved(precise, one)) is not None:
                 lower[b], t[b] = certify(precise, one, leaf.proposal).lower[0], leaf.t
 
-        points = torch.cat([cell.centre for cell in core.cells], 1) + t
+        points = core.sweep.centres[core.part] + t
         probed = leaves | (lower.argsort().argsort() < _PROBES)
         count, size = clauses.bias.shape[1:]
         rows = torch.where(F.one_hot(clause, count).bool(), lower[:, None], -math.inf)

@@ -22,6 +22,7 @@ _FIRST_HALVINGS = 8  # of the whole range, towards the steps' grain
 _HALVINGS = 3  # of a box that failed
 _GRAINS = 1.2  # the diagonal of a box, in its steps' grains, at which that halving stops
 _OPTIMISM = 1.5  # too few pieces cost one more round; too many are wasted for good
+_FAIRNESS = 0.05  # the widest axes get this much more blame, so that none stays whole for ever
 _FINEST = 2.0**-44  # the relative width at which a box is as good as a point
 
 
@@ -110,16 +111,21 @@ class ParameterSplits(Splitter):
         return self._width(parents) > _FINEST * (self.whole[parents.index] + size)
 
     def _blame(self, evidence: Evidence) -> Tensor:
-        """B x d, summing to 1: each axis's share in the enclosures' width and the bound's gap."""
-        sweep, parents = evidence.bound.sweep, evidence.parents
+        """B x d, summing to 1: each axis's share in what keeps the box open."""
+        parents = evidence.parents
         width = self._width(parents)
-        blame = 0.05 * normalized(width / self.whole[parents.index])
-        blame += (evidence.fall[:, self.axes] / evidence.gap[:, None]).nan_to_num(0.0).clamp(0, 1)
+        fair = _FAIRNESS * normalized(width / self.whole[parents.index])
+        return normalized((self._suspicion(evidence, width) + fair) * self._halvable(parents))
+
+    def _suspicion(self, evidence: Evidence, width: Tensor) -> Tensor:
+        """Each axis's share in the bound's gap, plus those in the enclosures' widths."""
+        sweep = evidence.bound.sweep
+        blame = (evidence.fall[:, self.axes] / evidence.gap[:, None]).nan_to_num(0.0).clamp(0, 1)
         for form in (sweep.forms[min(sweep.graph.stops)], sweep.forms[sweep.graph.last]):
             if form.parameters:
                 size = form.generators.abs().flatten(2).sum(2).expand(len(form.centre), -1)
                 blame += normalized(size[evidence.position] * width)
-        return normalized(blame * self._halvable(parents))
+        return blame
 
     def _cut(self, parents: Subproblems, pieces: Tensor, descending: Tensor) -> Subproblems:
         """Each parent as a grid of B x d pieces. Neighbours compute their shared face alike."""

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from boundprop.errors import ModelError, SpecError
+from boundprop.io.atomic import writable
 from boundprop.io.digest import digest
 from boundprop.specs import checks
 from boundprop.specs.properties import check_classes
 from boundprop.training.batch import evaluating
-from boundprop.training.files import Location, resume, save_checkpoint, writable
+from boundprop.training.files import Location, resume, save_checkpoint
 from boundprop.training.losses import Loss, check_loss
 from boundprop.training.warm_up import Schedule
 

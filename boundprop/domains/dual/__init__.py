@@ -7,6 +7,6 @@ proposes, `certify` turns it into a sound bound, so the optimiser leaves out rou
 from boundprop.domains.dual.ascent import Solution, ascend
 from boundprop.domains.dual.certificate import certify
 from boundprop.domains.dual.core import Core, Objective
-from boundprop.domains.dual.lagrangian import Dual, Proposal
+from boundprop.domains.dual.lagrangian import Proposal
 
-__all__ = ["Core", "Dual", "Objective", "Proposal", "Solution", "ascend", "certify"]
+__all__ = ["Core", "Objective", "Proposal", "Solution", "ascend", "certify"]

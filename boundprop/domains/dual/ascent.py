@@ -9,6 +9,7 @@ from boundprop import clock
 from boundprop.domains.dual.core import Core, Objective
 from boundprop.domains.dual.joint import Joint
 from boundprop.domains.dual.lagrangian import Dual, Evaluation, Lagrangian, Proposal
+from boundprop.fusion import fused
 
 # Each variable's first step, and its limits. Beta's step is a share of its neuron's coefficient.
 _VARIABLES = {
@@ -21,6 +22,8 @@ _VARIABLES = {
 # The share of the first step that is left at the last.
 _LAST_RATE = 0.3
 _MOMENTUM, _MEMORY = 0.6, 0.95
+# What is kept of the best evaluation. The rest is averaged.
+_KEPT = ("value", "a", "nu", "coefficients")
 
 
 class Solution(NamedTuple):
@@ -49,19 +52,28 @@ def ascend(
     adam = _Adam(gradient, size + point["beta"] / 2 + size.mean(1, keepdim=True) / 5)
 
     for step in range(1, steps + 1):
-        if step > trusted and (best.value > goal).all():
+        if step > trusted and clock.all_seen(best.value > goal):
             break
         clock.check()
         adam.step(point, gradient, _LAST_RATE ** (step / steps))
         found, gradient = function.evaluate(point)
         for name in ("t", "z", "y"):
             getattr(best, name).lerp_(getattr(found, name), 2 / (step + 2))
-        better = ((found.value > best.value) | (step <= trusted)).nonzero()[:, 0]
-        for name in ("value", "a", "nu", "coefficients"):
-            getattr(best, name).index_copy_(0, better, getattr(found, name).index_select(0, better))
-        for name, x in point.items():
-            kept[name].index_copy_(0, better, x.index_select(0, better))
+        better = ((found.value > best.value) | (step <= trusted)).to(found.value.dtype)
+        newer = {name: _newer(better, getattr(found, name), getattr(best, name)) for name in _KEPT}
+        best = best._replace(**newer)
+        kept = {name: _newer(better, x, kept[name]) for name, x in point.items()}
     return Solution(function.unpacked(kept), function.proposal(kept, best), best)
+
+
+def _newer(better: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Of B entries, the new ones where `better` is 1."""
+    return _chosen(better.view(-1, *[1] * (new.ndim - 1)), new, old)
+
+
+@fused
+def _chosen(first: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(first > 0, a, b)
 
 
 class _Adam:

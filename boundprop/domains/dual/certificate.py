@@ -57,7 +57,7 @@ def certify(core: Core, objective: Objective, proposal: Proposal) -> Certified:
         if k in indices:
             seen[k] = rows.values.reshape(count, -1).gather(1, indices[k].expand(count, -1))
 
-    stops, lines = graph.stops - graph.wide_stops, core.lines.__getitem__
+    stops, lines = graph.narrow_stops, core.lines.__getitem__
     found = Substitution(sweep, stops, 1, keep=True, lines=lines, watch=watch)(start)
     assert found.coefficients is not None
     hinges, kinks, coefficients = proposal.hinges, core.kinks, found.coefficients[0]

@@ -58,8 +58,7 @@ class Kinks:
 
     @classmethod
     def of(cls, sweep: Sweep, b: int, groups: list[Group]) -> "Kinks":
-        cells = [cell[b : b + 1] for cell in sweep.cells]
-        radius = torch.cat([cell.radius[0] for cell in cells])
+        cells, radius = [cell[b : b + 1] for cell in sweep.cells], sweep.radii[b]
         columns = zip(*(_described(sweep, b, group, radius) for group in groups), strict=True)
         point, value, left, bend, low, high = map(torch.cat, columns)
         numbers = [groups[0].neurons.new_zeros(1)]
@@ -113,7 +112,7 @@ def _described(sweep: Sweep, b: int, group: Group, radius: Tensor) -> tuple[Tens
 
     wanted = torch.zeros_like(ranges[0], dtype=torch.bool).flatten(1)
     wanted[b, group.neurons] = True
-    back = Substitution(sweep, sweep.graph.stops - sweep.graph.wide_stops, _ROW_ENTRIES, keep=True)
+    back = Substitution(sweep, sweep.graph.narrow_stops, _ROW_ENTRIES, keep=True)
     centre = sweep.extents[group.source].centre[b].flatten()[group.neurons].double()
     forms = []
     for sign in (1, -1):

@@ -170,4 +170,4 @@ class Lagrangian:
         start, end = self._lines(first), self._lines(last)
         self.turns = [(b - a) / (last - first) for a, b in zip(start, end, strict=True)]
         self.lines = [a - first * turn for a, turn in zip(start, self.turns, strict=True)]
-        self.moving = [turn if turn.any() else None for turn in self.turns]
+        self.moving = [t if self.curved or t.any() else None for t in self.turns]

@@ -63,7 +63,7 @@ class ThroughGraph(Passes):
         graph = self.graph = sweep.graph
         self.groups, self.lines = groups, lines
         self.group_at = {group.node: group for group in groups}
-        self.radius = torch.cat([cell.radius[part] for cell in sweep.cells], 1)
+        self.radius = sweep.radii[part]
         self.centres = {
             group.node: [
                 sweep.extents[k].centre[part].flatten(1)[:, group.neurons].to(sweep.dtype)
@@ -81,7 +81,7 @@ class ThroughGraph(Passes):
         for k, step in graph.sources.items():
             if step is not None and not steps[step].narrow:
                 self.starts[k] = own[step], None
-        for k in graph.stops - graph.wide_stops:
+        for k in graph.narrow_stops:
             generators = sweep.forms[k].generators
             generators = generators if len(generators) == 1 else generators[part]
             self.starts[k] = torch.cat([columns[:0], *narrow]), generators[0].flatten(1)
