@@ -1,6 +1,7 @@
 """What a GPU needs, checked without one, and the CUDA path itself where there is one."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 import boundprop as bp
 from boundprop.domains import Boxes, Graph, Request, named
+from boundprop.domains.dual import Core, Objective, ascend
+from boundprop.domains.margins import Margins
 from boundprop.specs.task import Task
 from boundprop.training import Adversarial, Augmented, Certified, fit
 
@@ -36,7 +39,7 @@ def every_loss(change):
 
 
 class Waits(TorchFunctionMode):
-    """Lists the calls for which the processor would have to wait for a GPU."""
+    """Lists the calls for which the processor would have to wait, were the tensors on a GPU."""
 
     NAMES = "item tolist numpy cpu equal nonzero unique bincount __bool__ __int__ __float__"
 
@@ -45,6 +48,8 @@ class Waits(TorchFunctionMode):
         self.seen = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function == torch.Tensor.is_cpu.__get__:
+            return False
         self.seen += [name for name in self.NAMES.split() if name == function.__name__]
         return function(*args, **kwargs or {})
 
@@ -60,6 +65,42 @@ def test_a_cheap_bound_on_a_box_never_waits(name, domain, problem, as_written):
         boxes = Boxes(torch.arange(4), region.lower, region.upper)
         bound = named(domain).bound(graph, boxes, task.clauses, Request())
     assert waits.seen == [] and bound.lower.isfinite().all()
+
+
+def waits_in(work):
+    with Waits() as waits:
+        work()
+    return len(waits.seen)
+
+
+@pytest.mark.parametrize("attack", [bp.PGD, bp.Annealing])
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_attack_does_not_wait_between_its_steps(name, attack, problem, as_written):
+    model, images, labels = problem
+    task = Task(bp.load(model, (1, 6, 6)), bp.Spec(images, labels, CHANGES[name]), None)
+    index = torch.arange(4)
+    start = task, index, task.pipeline.mildest(index), torch.Generator()
+    as_written()
+    with torch.no_grad():
+        counts = [waits_in(partial(attack(steps=steps).run, *start)) for steps in (1, 1, 6)]
+    assert counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("curve", [nn.ReLU(), nn.Tanh()], ids=str)
+@pytest.mark.parametrize("name", ["pixels", "field", "discs"])
+@torch.no_grad()
+def test_an_ascent_does_not_wait_between_its_steps(name, curve, problem, as_written):
+    model, images, labels = problem
+    model[5] = curve
+    task = Task(bp.load(model, (1, 6, 6)), bp.Spec(images[:1], labels[:1], CHANGES[name]), None)
+    boxes = Boxes(torch.arange(1), task.pipeline.region.lower, task.pipeline.region.upper)
+    as_written()
+    sweep = bp.Crown().bound(Graph(task), boxes, task.clauses, Request()).sweep
+    core, margins = Core(sweep, 0), Margins(sweep, task.clauses)
+    objective = Objective(core.lower, core.upper, margins.base, margins.rows)
+    goal = torch.full((1,), torch.inf)
+    counts = [waits_in(partial(ascend, core, objective, steps, goal)) for steps in (2, 2, 8)]
+    assert core.size and counts[1] == counts[2]
 
 
 @pytest.mark.parametrize("name", CHANGES)

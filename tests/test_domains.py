@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import boundprop as bp
-from boundprop.domains import in_chunks
+from boundprop.domains import Boxes, Graph, Request, in_chunks
 from boundprop.layers import Conv
+from boundprop.specs.task import Task
 
 DOMAINS = [
     "interval",
@@ -144,3 +145,20 @@ def test_a_gpu_gives_the_same_bounds(domain):
     spec = bp.Spec(images, labels, bp.Fourier(bp.lowpass(2), pixel_eps=0.01))
     there, here = (bp.bounds(net, spec, domain, device=d).lower.cpu() for d in ("cuda", "cpu"))
     torch.testing.assert_close(there, here, atol=1e-3, rtol=1e-3)
+
+
+def test_stages_end_early_once_the_goal_is_met_or_out_of_reach(monkeypatch):
+    monkeypatch.setattr("boundprop.domains.graph._WORTH_CUTTING", 0)
+    spec = bp.Spec(torch.rand(6, 2, 14, 12), [0] * 6, bp.Fourier(bp.lowpass(2), pixel_eps=0.2))
+    task = Task(bp.load(convolutional(), (2, 14, 12)), spec, None)
+    graph, region = Graph(task), task.pipeline.region
+    problem = graph, Boxes(torch.arange(6), region.lower, region.upper), task.clauses
+    first, whole = (d.bound(*problem, Request()).lower for d in (bp.Forward(), bp.Crown("forward")))
+
+    def staged(share):
+        goal = first.lerp(whole, share)
+        return goal, bp.Crown("forward").bound(*problem, Request(goal=goal, hasty=True)).lower
+
+    goal, lower = staged(0.05)
+    assert graph.waypoints and (lower > goal).all() and (lower < whole).all()
+    assert (staged(100.0)[1] < whole).all()

@@ -72,6 +72,42 @@ def test_the_declared_lengths_of_sums_are_not_too_short(name):
     assert layer.fan_out >= (weight != 0).sum(1).max() - copies
 
 
+@pytest.mark.parametrize("channels", [1, 3, 8, 16, 24])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"),
+    [
+        ((3, 3), (1, 1), (1, 1)),
+        ((2, 5), (1, 1), (2, 1)),
+        ((4, 4), (2, 2), (1, 1)),
+        ((3, 2), (2, 2), (1, 2)),
+        ((1, 3), (1, 3), (1, 1)),
+        ((2, 1), (3, 1), (1, 1)),
+    ],
+)
+def test_large_rows_are_transposed_by_blocks_as_torch_would(
+    channels, kernel, stride, dilation, monkeypatch
+):
+    monkeypatch.setattr("boundprop.layers.conv._SMALL_MATRIX", 0)
+    weight = weights(4, channels, *kernel)
+    for size in (7, 8), (8, 9), (10, 10):
+        layer = Conv(weight, size=size, stride=stride, dilation=dilation, padding=(1, 1, 1, 1))
+        x = weights(2, *size, channels).requires_grad_()
+        rows = weights(*layer(x).shape)
+        torch.testing.assert_close(layer.transpose(rows), torch.autograd.grad(layer(x), x, rows))
+        whole = F.conv_transpose2d(
+            rows.permute(0, 3, 1, 2), weight, None, stride, 0, 0, 1, dilation
+        )
+        torch.testing.assert_close(layer.spread(rows).permute(0, 3, 1, 2), whole)
+
+
+@pytest.mark.parametrize("count", [70, 130])
+def test_a_large_matrix_gives_the_same_products(count):
+    weight, bias = torch.randn(300, 1000) / 30, torch.randn(300)
+    layer, x, rows = Dense(weight, bias), torch.randn(count, 1000), torch.randn(count, 300)
+    torch.testing.assert_close(layer(x), F.linear(x, weight, bias), atol=1e-4, rtol=0)
+    torch.testing.assert_close(layer.transpose(rows)[0], rows @ weight, atol=1e-4, rtol=0)
+
+
 def test_conv_is_torchs_in_the_stored_layout():
     layer, _ = conv(1.0, groups=2, stride=(2, 1), dilation=(1, 2), padding=(0, 2, 1, 0))
     x = weights(3, 2, 4, 5)

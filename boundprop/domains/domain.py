@@ -27,8 +27,8 @@ State = dict[tuple[str, Hashable], Tensor]
 # Substitution can only win back a neuron's error, so it is skipped where that is a smaller share of
 # the neuron's width than this.
 _LOOSE = 1 / 16
-# On a processor, chunks that stay in its cache are the fastest.
-_CPU_MEMORY = 2**26
+# On a processor, smaller chunks spend more in Python, and larger ones wait longer for memory.
+_CPU_MEMORY = 2**27
 # How many tensors a bound keeps of each node, and of the rows on their way back.
 _NODE_COPIES, _ROW_COPIES = 8, 16
 

@@ -11,7 +11,7 @@ from boundprop.domains import Boxes, Domain, Graph, Request, in_chunks
 from boundprop.rounding import Precision
 
 # Rounding may take this share of a margin before a wider format is worth its cost.
-_TOLERATED = 0.05
+_TOLERATED = 0.15
 
 
 class Precisions:

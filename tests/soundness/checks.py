@@ -6,8 +6,10 @@ its own rounding, which is far more than a witness's.
 
 import copy
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from random import Random
+from unittest.mock import patch
 
 import torch
 
@@ -32,6 +34,14 @@ DOMAINS = (
 PRECISIONS = [Precision(F32, F32)] * 3 + [Precision(F32, F64), Precision(F64, F64)]
 # A case is one network, one input's set and one domain. A trial ends with one public call.
 CASES = INPUTS * (len(DOMAINS) + 1)
+# Half the trials set these to 0, so that small networks take the paths of large ones.
+THRESHOLDS = (
+    "domains.graph._WORTH_CUTTING",
+    "layers.affine._LARGE_MATRIX",
+    "layers.affine._LARGE_PRODUCT",
+    "layers.conv._SMALL_MATRIX",
+    "layers.conv._UNFOLDED",
+)
 
 counts = Counter()
 
@@ -50,6 +60,12 @@ class Trial:
     seed: int
 
     def run(self):
+        with ExitStack() as patches:
+            for name in THRESHOLDS if self.seed % 2 else ():
+                patches.enter_context(patch(f"boundprop.{name}", 0))
+            self._check()
+
+    def _check(self):
         with standard_arithmetic():
             setting = Setting(self)
             for domain in DOMAINS:
@@ -129,6 +145,7 @@ class Setting:
             state=pick([{}, self.states[executes]]),
             coefficients=pick([True, True, False]),
             layers=pick([True, True, False]),
+            hasty=True,
         )
         with torch.no_grad():
             bound = domain.bound(graph, boxes, self.task.clauses[boxes.index], request)
