@@ -95,10 +95,8 @@ class Conv(Weighted):
         native = self._block is None or self._channels > _FEW_CHANNELS
         if native and (h - 2 * top, w - 2 * left) == tuple(self.size):
             return (self._transposed(rows, (top, left)).contiguous(),)
-        field, bottom, right = self.spread(rows), self.size[0] + top - h, self.size[1] + left - w
-        if bottom > 0 or right > 0:
-            field = F.pad(field, (0, 0, 0, max(right, 0), 0, max(bottom, 0)))
-        return (field[:, top : top + self.size[0], left : left + self.size[1]].contiguous(),)
+        sides = 0, 0, -left, self.size[1] + left - w, -top, self.size[0] + top - h
+        return (F.pad(self.spread(rows), sides).contiguous(),)
 
     def _best_block(self) -> tuple[int, int] | None:
         """The pixels that `spread` makes at once, unless the library does better."""
