@@ -17,10 +17,12 @@ CHANGES = {
     "Fourier": bp.Fourier(bp.lowpass(2), pixel_eps=2 / 255),
     "Rotate": bp.Rotate(-2, 2),
 }
+DOMAINS = {"forward, no LP": bp.Forward(relaxation="closed")}
 
 
 def _bound(net: bp.Network, sample: Any, change: Any, domain: str) -> Callable[[], Any]:
-    return lambda: bp.bounds(net, bp.Spec(*sample, change), domain, upper=False)
+    chosen = DOMAINS.get(domain, domain)
+    return lambda: bp.bounds(net, bp.Spec(*sample, change), chosen, upper=False)
 
 
 def _images(data: Data, count: int, change: str, method: str) -> Callable[[], Any]:
@@ -48,13 +50,14 @@ AXES = {"images": _images, "coefficients": _coefficients, "pixels": _pixels}
 ROWS = [
     ("images", 200, 2000, "Rotate", "verify"),
     ("images", 200, 2000, "Fourier", "verify"),
-    ("images", 200, 2000, "Linf", "crown"),
+    ("images", 1000, 10_000, "Linf", "crown"),
     ("images", 1000, 10_000, "Linf", "interval"),
     ("coefficients", 6, 60, "Cosine", "forward"),
     # Past 64 coefficients the forward form is an interval, so this ratio can be below 1.
     ("coefficients", 60, 600, "Cosine", "forward"),
     ("pixels", 24**2, 76**2, "Fourier", "forward"),
     ("pixels", 72**2, 228**2, "Fourier", "forward"),
+    ("pixels", 72**2, 228**2, "Rotate", "forward, no LP"),
     ("pixels", 24**2, 76**2, "Rotate", "forward"),
 ]
 

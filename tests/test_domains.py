@@ -7,6 +7,7 @@ from torch import nn
 import boundprop as bp
 from boundprop.domains import Boxes, Graph, Request, in_chunks
 from boundprop.layers import Conv
+from boundprop.rounding import Precision
 from boundprop.specs.task import Task
 
 DOMAINS = [
@@ -145,6 +146,20 @@ def test_a_gpu_gives_the_same_bounds(domain):
     spec = bp.Spec(images, labels, bp.Fourier(bp.lowpass(2), pixel_eps=0.01))
     there, here = (bp.bounds(net, spec, domain, device=d).lower.cpu() for d in ("cuda", "cpu"))
     torch.testing.assert_close(there, here, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("ball", [bp.L1, bp.L2])
+def test_a_ball_bounds_a_window_as_it_would_the_dense_row(ball):
+    model, images = convolutional(), torch.rand(3, 2, 14, 12, dtype=torch.float64)
+    spec = bp.Spec(images, [0] * 3, ball(torch.rand_like(images) / 4))
+    task = Task(bp.load(model, (2, 14, 12)), spec, None)
+    boxes = Boxes(torch.arange(3), task.pipeline.region.lower, task.pipeline.region.upper)
+    local, dense = Graph(task), Graph(task)
+    dense.stops = dense.narrow_stops
+    request = Request(Precision(torch.float64, torch.float64))
+    found, expected = (bp.Crown().bound(g, boxes, task.clauses, request) for g in (local, dense))
+    assert local.balls
+    torch.testing.assert_close(found.lower, expected.lower)
 
 
 def test_stages_end_early_once_the_goal_is_met_or_out_of_reach(monkeypatch):

@@ -16,6 +16,7 @@ from boundprop import clock
 from boundprop.domains.rows import Packing, Rows, Window
 from boundprop.domains.sweep import Ends, Lines, Sweep, raised
 from boundprop.layers import Activation, Add, Affine, Conv, Reshape, Scale
+from boundprop.regions import Cell
 from boundprop.rounding import floor, gamma, total
 
 _GENERATORS = -1  # stands for all the narrow steps among the keys of `_Partial.coefficients`
@@ -150,6 +151,13 @@ class Substitution:
             partial.collect(step, rows.dense().values.flatten(2))
             return
         form = sweep.forms[k]
+        if k in sweep.graph.balls:
+            # A window sees the ball of its own pixels.
+            kind, radii = sweep.ball(k)
+            radii, *box = (rows.take(x).flatten(1) for x in (radii, form.centre, form.error))
+            least = Cell(kind(radii), *box).minimize(rows.values.flatten(2))
+            partial.offset = partial.offset + (least - sweep.roundoff(k) * least.abs())
+            return
         error = torch.add(form.error, form.deviation, alpha=2 * sweep.roundoff(k))
         partial.offset = partial.offset - rows.reach(error)
         if form.parameters:

@@ -15,7 +15,7 @@ from torch import Tensor
 from boundprop.enclosure import Enclosure
 from boundprop.layers import Activation, Add, Affine, Gather, Layer, Reshape, Scale, Weighted
 from boundprop.network import Node
-from boundprop.regions import Hyperbox
+from boundprop.regions import Ball, Hyperbox
 from boundprop.specs.perturbation import Additive, Relaxation, Step
 from boundprop.specs.pixel import Pixels
 from boundprop.specs.task import Task
@@ -34,7 +34,8 @@ class Graph:
         sources: For each source node, the step whose parameters it holds; None for the head.
         entry: The node that is the network's input.
         stops: Nodes whose enclosure loses nothing, so substitution need not go past them.
-        narrow_stops: Those of them that do not hide the coefficients of a box of pixels.
+        narrow_stops: Those of them that do not hide the coefficients of a wide step.
+        balls: Those that are a ball of pixels, with its step. There the ball counts as well.
         last: The input of the final product, into which margin rows are folded.
     """
 
@@ -44,6 +45,7 @@ class Graph:
         self.sources: dict[int, int | None] = {}
         self.stops: set[int] = set()
         self.narrow_stops: set[int] = set()
+        self.balls: dict[int, int] = {}
         self._shape = task.network.nodes[0].shape
         self.entry = self._add_specification()
         if rounds_input:
@@ -137,11 +139,14 @@ class Graph:
         in_order = torch.equal(order.flatten(), positions)
         node = self._add(Reshape(source, self._shape) if in_order else Gather(source, order), node)
 
+        pixels = all(isinstance(layer, Reshape) for layer in encoder)
         if step.narrow:
             self.narrow_stops.add(node)
-        is_box = isinstance(step.region, Hyperbox) and all(isinstance(x, Reshape) for x in encoder)
-        if step.narrow or is_box:
-            self.stops.add(node)
+        elif pixels and isinstance(step.region, Ball):
+            self.balls[node] = k
+        elif not (pixels and isinstance(step.region, Hyperbox)):
+            return node
+        self.stops.add(node)
         return node
 
     def _add_source(self, shape: tuple[int, ...], step: int | None) -> int:

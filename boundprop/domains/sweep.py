@@ -20,7 +20,7 @@ from boundprop.domains.wedge import Wedge, tapered
 from boundprop.enclosure import Enclosure, ends, slack, with_rounding
 from boundprop.fusion import fused
 from boundprop.layers import Activation, Affine
-from boundprop.regions import Cell
+from boundprop.regions import Ball, Cell
 from boundprop.rounding import Precision, floor, gamma, reach, total
 from boundprop.specs.perturbation import Relaxation
 
@@ -225,6 +225,14 @@ class Sweep:
         noise = self.noise(i) if i in self.graph.only_activated else None
         centres = *self.extents[i], self.extents[k].centre
         return _lines(layer, *self.ranges[k], *centres, noise, self.stray(k), self.roundoff(k))
+
+    @_per_node
+    def ball(self, k: int) -> tuple[type[Ball], Tensor]:
+        """The kind of ball that node `k` is in, and its radii as the node stores them."""
+        region = self.cells[self.graph.balls[k]].region
+        assert isinstance(region, Ball)
+        images = region.radii.view(-1, *self.graph.pipeline.images.shape[1:])
+        return type(region), self.graph.arranged(images)
 
     @_per_node
     def underflow(self, k: int) -> Tensor:

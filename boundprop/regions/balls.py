@@ -5,6 +5,7 @@ A ball may be cut by a box that holds the origin; `minima` is then still that of
 """
 
 from abc import abstractmethod
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -35,6 +36,9 @@ class Ball(Region):
     @abstractmethod
     def _direction(self, generator: torch.Generator) -> Tensor:
         """N x P draws whose density depends only on their norm."""
+
+    def support(self, index: Tensor | slice) -> Self:
+        return type(self)(self.radii[index])  # the cut is in a cell's own box
 
     def project(self, points: Tensor) -> Tensor:
         """An axis that the cut stops stays stopped, and leaves more of the norm to the others."""

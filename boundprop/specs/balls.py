@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from boundprop.regions import Hyperbox
-from boundprop.regions.balls import Ball, L1Ball, L2Ball
+from boundprop.regions import Ball, Hyperbox, L1Ball, L2Ball
 from boundprop.rounding import sum_down, sum_up
 from boundprop.specs import checks
 from boundprop.specs.perturbation import Context, Perturbation, Step

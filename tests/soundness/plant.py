@@ -74,6 +74,11 @@ BUGS = {
         "scaled.square().sum(-1, keepdim=True)",
         "scaled.square().amax(-1, keepdim=True)",
     ),
+    "a window sees half of its ball": (
+        "domains/backward.py",
+        "Cell(kind(radii), *box)",
+        "Cell(kind(radii / 2), *box)",
+    ),
     "clip's upper line aimed at the wrong end": (
         "layers/piecewise.py",
         "b * (1 - above)",
