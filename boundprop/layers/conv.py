@@ -43,10 +43,18 @@ class Conv(Weighted):
         self.terms = math.prod(weight.shape[1:])
         self.fan_out = weight.shape[0] // groups * math.prod(weight.shape[2:])
         self._block = self._best_block()
+        # With AVX-512, oneDNN gives wrong sums or crashes on some of these. It has no float64.
+        one_column = padding[1] + size[1] + padding[3] < self.field(1, 2)[1]
+        self._distrusted = stride[1] > 1 and (one_column or tuple(dilation) != (1, 1))
         unfolded = self.terms * groups * math.prod(size) // math.prod(stride)
         self._unfolded_batch = max(_UNFOLDED // max(unfolded, 1), 4)
 
     def product(self, x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
+        if self._distrusted and x.dtype != torch.float64 and x.is_cpu:
+            wide = self.product(
+                x.double(), weight.double(), shift if shift is None else shift.double()
+            )
+            return wide.to(x.dtype)
         if x.dtype == torch.float64 and x.is_cpu and len(x) > 1.5 * self._unfolded_batch:
             return torch.cat(
                 [self.product(y, weight, shift) for y in x.split(self._unfolded_batch)]
@@ -95,6 +103,8 @@ class Conv(Weighted):
         native = self._block is None or self._channels > _FEW_CHANNELS
         if native and (h - 2 * top, w - 2 * left) == tuple(self.size):
             return (self._transposed(rows, (top, left)).contiguous(),)
+        if top >= h or left >= w:  # the layer reads only padding
+            return (rows.new_zeros(len(rows), *self.size, self._channels),)
         sides = 0, 0, -left, self.size[1] + left - w, -top, self.size[0] + top - h
         return (F.pad(self.spread(rows), sides).contiguous(),)
 
