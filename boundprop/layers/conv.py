@@ -51,14 +51,11 @@ class Conv(Weighted):
 
     def product(self, x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
         if self._distrusted and x.dtype != torch.float64 and x.is_cpu:
-            wide = self.product(
-                x.double(), weight.double(), shift if shift is None else shift.double()
-            )
-            return wide.to(x.dtype)
+            shift = None if shift is None else shift.double()
+            return self.product(x.double(), weight.double(), shift).to(x.dtype)
         if x.dtype == torch.float64 and x.is_cpu and len(x) > 1.5 * self._unfolded_batch:
-            return torch.cat(
-                [self.product(y, weight, shift) for y in x.split(self._unfolded_batch)]
-            )
+            parts = x.split(self._unfolded_batch)
+            return torch.cat([self.product(part, weight, shift) for part in parts])
         top, left, bottom, right = self.padding
         if (top, left) != (bottom, right):
             x, top, left = F.pad(x, (0, 0, left, right, top, bottom)), 0, 0
@@ -92,9 +89,8 @@ class Conv(Weighted):
             windows = F.pad(windows, (0, 0, 0, 1, 0, 1))
         kernel = self.weight.derive("blocks", windows, lambda: self._blocks(windows, step))
         padding = kernel.shape[2] - step, kernel.shape[3] - step
-        maps = F.conv2d(windows.permute(0, 3, 1, 2), kernel, None, step, padding).permute(
-            0, 2, 3, 1
-        )
+        maps = F.conv2d(windows.permute(0, 3, 1, 2), kernel, None, step, padding)
+        maps = maps.permute(0, 2, 3, 1)
         shape = count, maps.shape[1] * by, maps.shape[2] * bx, field[2]
         return maps.unflatten(3, (by, -1)).transpose(2, 3).reshape(shape)[:, : field[0], : field[1]]
 
