@@ -78,9 +78,8 @@ class Graph:
     def cost(self, k: int) -> int:
         """Roughly, the multiply-adds that take as long as one pass through node `k`."""
         node = self.nodes[k]
-        return node.size * (
-            _ENTRY_COST + (node.layer.terms if isinstance(node.layer, Weighted) else 0)
-        )
+        terms = node.layer.terms if isinstance(node.layer, Weighted) else 0
+        return node.size * (_ENTRY_COST + terms)
 
     @cached_property
     def waypoints(self) -> list[int]:
@@ -88,10 +87,12 @@ class Graph:
         well end early. Each is at least twice as dear to reach as the one before.
         """
         whole = sum(map(self.cost, range(self.entry, self.output + 1)))
+        if whole < _WORTH_CUTTING:
+            return []
         found, spent, before, earliest = list[int](), 0, 0, self.output
         for k in range(self.output, self.entry, -1):
             crossed = k <= earliest and k < self.last and k in self.activations
-            if crossed and 2 * before <= spent <= whole / 2 and whole >= _WORTH_CUTTING:
+            if crossed and 2 * before <= spent <= whole / 2:
                 found, before = [*found, k], spent
             spent, earliest = spent + self.cost(k), min(earliest, *self.nodes[k].inputs)
         return found

@@ -16,8 +16,6 @@ from boundprop.specs.properties import Clauses
 
 # Below this share of short subproblems, copying their records is cheaper than relaxing all.
 _FEW_SHORT = 0.7
-# All later stages of a substitution seldom gain more than this share of what the last one did.
-_PROSPECT = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +87,8 @@ class Margins:
                 break
             bound = self._redo(bound, substitution, short)
             before, shortfall = shortfall, self._shortfall(bound, goal)
-            lost = (shortfall > _PROSPECT * (before - shortfall)).any(1, keepdim=True)
+            # All later stages together seldom gain more than this one did.
+            lost = (shortfall > before - shortfall).any(1, keepdim=True)
             short = short & (shortfall >= 0) & ~lost
         return bound
 
